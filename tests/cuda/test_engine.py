@@ -155,6 +155,38 @@ def test_parked_weights_come_back_bit_for_bit(precision, no_fallback):
     np.testing.assert_array_equal(engine.forward(x)[0], before)
 
 
+def test_returning_weights_keep_their_captured_graphs(monkeypatch, no_fallback):
+    from darkserve.engines.cuda import driver
+
+    graph = cases.mobile()
+    engine, x = open_engine(graph, "fp16", 0), cases.some_input(graph, 2)
+    (before,) = engine.forward(x)
+    engine.park()
+    other = open_engine(scaled(graph, 1, 0.5), "fp16", 0)  # which would take the place that a plain allocation left
+    other.forward(x)
+    engine.unpark()
+    monkeypatch.setattr(driver, "capture", lambda *_: pytest.fail("captured again"))
+    np.testing.assert_array_equal(engine.forward(x)[0], before)
+
+
+@pytest.mark.parametrize("virtual", [True, False])
+def test_a_reservation_gives_its_memory_back(virtual, monkeypatch):
+    from cupy.cuda import runtime
+
+    from darkserve.engines.cuda import driver, reservation
+
+    if not virtual:
+        monkeypatch.setattr(reservation, "HAS_VIRTUAL_MEMORY", 18)  # "is integrated", which a card answers with no
+    with driver.Gpu(0).current():
+        place, stream = reservation.Reservation(0, runtime.memGetInfo()[1] // 50), driver.new_stream()
+        assert bool(place.address) == virtual
+        for _ in range(60):  # more than the card holds
+            memory = place.take()
+            driver.clear(memory.address + memory.size - 4, 4, stream)
+            stream.synchronize()
+            del memory
+
+
 def test_tuned_choices_are_stored_and_stay_right(new_workspace, no_fallback):
     from darkserve.engines.cuda.engine import CudaEngine
     from darkserve.engines.cuda.schedule import problems

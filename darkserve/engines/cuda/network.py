@@ -120,7 +120,7 @@ class Network:
 
     @property
     def _addresses(self) -> tuple[int, int]:
-        """What captured graphs depend on. Weights that return from the host often get their old place again."""
+        """What captured graphs depend on. Weights move only on a device with no virtual memory."""
         return self.workspace.generation, self.weights.address
 
     def captured(self, request: Request) -> driver.Graph:

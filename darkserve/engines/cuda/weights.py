@@ -10,6 +10,7 @@ from darkserve.engines.cuda.arguments import Divisor, Packed, Pointer
 from darkserve.engines.cuda.driver import Buffer, Gpu
 from darkserve.engines.cuda.launch import Launch, Module, Span, blocks
 from darkserve.engines.cuda.layout import Block, CodesOf, filter_blocks, tables
+from darkserve.engines.cuda.reservation import Mapping, Reservation
 from darkserve.graph.columns import PackedKernel
 from darkserve.graph.fused import round_up
 from darkserve.graph.graph import Graph
@@ -18,6 +19,7 @@ from darkserve.graph.plan import Plan
 
 ALIGNMENT = 128  # elements
 SPARE_SECONDS = 5
+ANSWER_SECONDS = 0.1  # unpinning is slow too, so it waits until the returning model has answered
 THREADS = 256
 
 
@@ -34,8 +36,13 @@ class _Spare:
     def keep(self, buffer: Buffer) -> None:
         if self._expiry:
             self._expiry.cancel()
+        if self._by_size:
+            self._free_after(ANSWER_SECONDS)
         self._by_size = {buffer.size: buffer}
-        self._expiry = threading.Timer(SPARE_SECONDS, self._by_size.clear)
+        self._free_after(SPARE_SECONDS)
+
+    def _free_after(self, seconds: float) -> None:
+        self._expiry = threading.Timer(seconds, self._by_size.clear)
         self._expiry.daemon = True
         self._expiry.start()
 
@@ -69,7 +76,8 @@ class Weights:
         self._tables, self._table_count = _spans({owner: array.size for owner, array in arrays.items()})
         self._filters, self._filter_count = _spans({block.owner: block.size for block in self._blocks})
         self._resident_bytes = 4 * self._table_count + (2 if half else 4) * self._filter_count
-        self._resident: Buffer | None = Buffer(self._resident_bytes)
+        self._place = Reservation(gpu.index, self._resident_bytes)
+        self._resident: Mapping | Buffer | None = self._place.take()
         self._master: Buffer | None = None
         self._parked: Buffer | None = None
         driver.clear(self._resident.address, self._resident_bytes, self._stream)
@@ -149,16 +157,16 @@ class Weights:
     def park(self) -> None:
         if self._resident:
             self._parked = _spare.take(self._resident_bytes)
-            self._move(self._parked, self._resident)
+            self._move(self._parked.address, self._resident.address)
             self._resident = self._master = None
 
     def unpark(self) -> None:
         if self._parked:
-            self._resident = Buffer(self._resident_bytes)
-            self._move(self._resident, self._parked)
+            self._resident = self._place.take()
+            self._move(self._resident.address, self._parked.address)
             _spare.keep(self._parked)
             self._parked = None
 
-    def _move(self, target: Buffer, source: Buffer) -> None:
-        driver.copy(target.address, source.address, self._resident_bytes, self._stream)
+    def _move(self, target: int, source: int) -> None:
+        driver.copy(target, source, self._resident_bytes, self._stream)
         self._stream.synchronize()
