@@ -258,7 +258,7 @@ class Bench:
             memory = {"busy_host": busy, "host": server.host_bytes(), "device": device_bytes(self.flags.device)}
             return totals | {f"{name}_bytes": size for name, size in memory.items()}
 
-        warm = run(self.flags.soak_requests // 10, 3)
+        warm = run(self.flags.soak_requests // 4, 5)
         after = run(self.flags.soak_requests, self.flags.soak_reloads)
         growth = {
             f"{k}_growth": warm[f"{k}_bytes"] and round(after[f"{k}_bytes"] / warm[f"{k}_bytes"] - 1, 4)

@@ -115,7 +115,8 @@ def wrk(
     """Each connection posts, waits for the reply, and pauses for `pause_ms` on average."""
     script = image.with_name("post.lua")
     script.write_text(_WRK_SCRIPT)
-    command = [program, f"-t{min(2, connections)}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
+    threads = min(connections, 4 if pause_ms else 2)  # two cannot offer an overload
+    command = [program, f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
     variables = ENVIRONMENT | {"IMAGE": str(image), "PAUSE_MS": str(pause_ms)}
     output = subprocess.check_output([*command, f"http://127.0.0.1:{server.port}/detect"], env=variables)
     run = json.loads(output.splitlines()[-1])

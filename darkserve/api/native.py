@@ -76,7 +76,8 @@ async def _read(request: Request, ticket: Ticket) -> tuple[Part, dict[str, str]]
         if part.filename and part.name not in IMAGE_FIELDS:
             raise OptionError(f"The field {reprlib.repr(part.name)} is a file. Send one image in each request")
     in_form = [(part.name, part.text) for part in parts if part.name not in IMAGE_FIELDS]
-    return images[0], merge_fields(request.query_params.multi_items() + in_form)
+    in_query = request.query_params.multi_items() if request.scope["query_string"] else []
+    return images[0], merge_fields(in_query + in_form)
 
 
 def _drawn(reply: Reply, ticket: Ticket) -> bytes:

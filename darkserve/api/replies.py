@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import orjson
 from fastapi import Response
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from darkserve import errors
@@ -61,4 +61,4 @@ def failure_of(error: Exception, request_id: str) -> Failure:
 
 
 def json_reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(content, inf_nan_mode="null"), status, headers, media_type="application/json")
+    return Response(orjson.dumps(content), status, headers, media_type="application/json")

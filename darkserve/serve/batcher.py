@@ -19,8 +19,10 @@ from darkserve.serve.errors import DeadlineError, InternalError, NotReadyError
 from darkserve.serve.hub import Hub, Peer
 from darkserve.serve.messages import Answer, Job, pack
 from darkserve.serve.metrics import Metrics
+from darkserve.serve.settings import Settings
 from darkserve.serve.shared import Progress
 from darkserve.serve.store import Loaded, Store
+from darkserve.serve.streak import Streak
 
 LANES = 2  # one batch's copies and replies overlap the other's computing
 
@@ -33,26 +35,40 @@ class Batch(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, hub: Hub, store: Store, metrics: Metrics, max_batch: int) -> None:
-        self._hub, self._store, self._metrics, self._max_batch = hub, store, metrics, max_batch
-        self._listening = threading.Lock()  # guards the next two
+    def __init__(self, hub: Hub, store: Store, metrics: Metrics, settings: Settings) -> None:
+        self._hub, self._store, self._metrics, self._max_batch = hub, store, metrics, settings.max_batch
+        self._listening = threading.Lock()  # guards the next three
         self._queues: dict[str, dict[tuple[Peer, int], Entry]] = {}  # in the order of their turns; none is empty
         self._fetches: dict[str, Future[Loaded]] = {}
-        self._free_lanes = threading.Semaphore(LANES)
+        self._streak = Streak(settings)
+        self._running, self._finished = 0, threading.Condition()  # batches of lanes that have stopped listening
 
     def run_lane(self) -> None:
         """Runs until the device fails."""
         while True:
             with self._listening:
-                self._listen(wait=False)
-                while (batch := self._next_batch()) is None:
-                    self._listen(wait=True)
-                alone = batch.entries[0][1].alone
-                for _ in range(lanes := LANES if alone else 1):
-                    self._free_lanes.acquire()
-            self._run(batch, Progress.ALONE if alone else Progress.IN_BATCH)
-            self._store.release(batch.model)
-            self._free_lanes.release(lanes)
+                batch = self._listen_for_shared_batch()
+                with self._finished:
+                    self._running += 1
+            self._run(batch, Progress.IN_BATCH)
+            with self._finished:
+                self._running -= 1
+                self._finished.notify()
+
+    def _listen_for_shared_batch(self) -> Batch:
+        """The next batch that may run beside others. Before it, this lane runs any suspect, and any streak."""
+        while True:
+            self._listen(wait=False)
+            while (batch := self._next_batch()) is None:
+                self._listen(wait=not self._streak)
+            (_, job), *others = batch.entries
+            self._streak.note(lone=bool(job.jpeg) and not (others or self._queues or self._running))
+            if job.alone:
+                with self._finished:
+                    self._finished.wait_for(lambda: not self._running)
+            elif not self._streak:
+                return batch
+            self._run(batch, Progress.ALONE if job.alone else Progress.IN_BATCH)
 
     def _listen(self, wait: bool) -> None:
         for peer, message in self._hub.read(wait):
@@ -124,6 +140,7 @@ class Batcher:
             for (peer, job), result in zip(entries, results, strict=True):
                 answers.append((peer, Answer(job.id, result, started, finished)))
         _reply(answers)
+        self._store.release(batch.model)
 
     def _compute(self, run: Callable[[Any], Sequence[Result]], work: list[Any]) -> list[Result | DarkserveError]:
         """A batch that fails is halved, until it fits in memory or the job at fault fails alone."""

@@ -11,6 +11,7 @@ from typing import NoReturn
 from darkserve.engines.choose import choose_device
 from darkserve.errors import ModelError
 from darkserve.serve.batcher import LANES, Batcher
+from darkserve.serve.heap import stop_hoarding
 from darkserve.serve.hub import Hub
 from darkserve.serve.source import Source, Stamp, find_sources, in_folder
 from darkserve.serve.store import Store
@@ -55,7 +56,7 @@ class DeviceService:
         self._hub.announce(device=device, default=self._default)
         for source in sources:
             store.add(source)
-        batcher = Batcher(self._hub, store, self._wiring.metrics, settings.max_batch)
+        batcher = Batcher(self._hub, store, self._wiring.metrics, settings)
         for _ in range(LANES):
             self._in_thread("lane", batcher.run_lane)
 
@@ -63,6 +64,8 @@ class DeviceService:
             self._load(source, must=source.required and not restarted)
         if not any(card.version for card in store.cards.values()) and not settings.watch:
             raise ModelError("None of the models could be loaded")
+        if settings.workers and device.startswith("cuda"):  # from here on, only a load makes large arrays
+            stop_hoarding()
         self._update_readiness()
         on_ready()
         if settings.watch:

@@ -25,12 +25,14 @@ from darkserve.serve.link import Link
 from darkserve.serve.messages import Card, Job, Version
 from darkserve.serve.settings import cores
 from darkserve.serve.shared import Progress
+from darkserve.serve.streak import Streak
 from darkserve.serve.ticket import QUEUE_FULL, Ticket, accounts
 from darkserve.serve.wiring import QUEUES, Wiring
 
 T = TypeVar("T")
 
 REST_SECONDS = 2  # with no request for this long, a worker gives back the memory of the last rush
+UNWATCHED_SECONDS = 0.05  # how long a request waits before anyone looks whether its client has left
 
 
 class Question(NamedTuple):
@@ -54,6 +56,7 @@ class Gateway:
         self._threads = ThreadPoolExecutor(max(2, cores() // len(wiring.arenas)), "decode")
         self._job_ids = itertools.count()
         self._asked = asyncio.Event()
+        self._streak, self._polling = Streak(self.settings), False
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -135,11 +138,8 @@ class Gateway:
         ticket.join_queue(self._queue_of(name))
         try:
             async with asyncio.timeout(self.settings.deadline) as deadline:
-                watcher = asyncio.create_task(_expire_after(client_left, deadline))
-                try:
+                with _Watcher(client_left, deadline):
                     return await self._run(name, version, question.image, options, ticket)
-                finally:
-                    watcher.cancel()
         except TimeoutError:
             raise DeadlineError(f"There was no answer within --deadline, {self.settings.deadline:g} s") from None
 
@@ -156,6 +156,9 @@ class Gateway:
         pixels, stored = await self._lay_out(image, version, options, ticket)
         decoded = time.monotonic()
         job = Job(next(self._job_ids), name, ticket.offset, pixels.shape, options, bool(record), stored)
+        self._streak.note(lone=bool(stored) and self._wiring.queues.total(self._queue_of(name)) == 1)
+        if not self._polling:
+            self._poll()
         _, result, started, finished = await self._least_busy_link(name).ask(job, ticket, fingerprint)
         if isinstance(result, DarkserveError):
             raise result
@@ -168,6 +171,12 @@ class Gateway:
         for stage, taken in seconds.items():
             self.metrics.stage(name, stage).observe(taken)
         return Reply(result, pixels, {stage: round(1000 * taken, 3) for stage, taken in seconds.items()})
+
+    def _poll(self) -> None:
+        """A loop with a callback due looks at its sockets without sleeping."""
+        self._polling = bool(self._streak)
+        if self._polling:
+            asyncio.get_running_loop().call_soon(self._poll)
 
     async def _lay_out(
         self, image: bytes, version: Version, options: DetectOptions | int, ticket: Ticket
@@ -213,10 +222,26 @@ class Gateway:
         return families
 
 
-async def _expire_after(event: Callable[[], Awaitable[object]], deadline: asyncio.Timeout) -> None:
-    await event()
-    if not deadline.expired():
-        deadline.reschedule(0)
+class _Watcher:
+    """Brings a deadline forward when the client leaves. Most requests are answered before it needs a task."""
+
+    def __init__(self, client_left: Callable[[], Awaitable[object]], deadline: asyncio.Timeout) -> None:
+        self._client_left, self._deadline = client_left, deadline
+
+    def __enter__(self) -> None:
+        self._pending: asyncio.Handle | asyncio.Task[None]
+        self._pending = asyncio.get_running_loop().call_later(UNWATCHED_SECONDS, self._start)
+
+    def __exit__(self, *exception: object) -> None:
+        self._pending.cancel()
+
+    def _start(self) -> None:
+        self._pending = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        await self._client_left()
+        if not self._deadline.expired():
+            self._deadline.reschedule(0)
 
 
 def _parse_options(version: Version, given: Mapping[str, Any]) -> DetectOptions | int:

@@ -1,16 +1,16 @@
 """What HTTP workers and engines tell each other. Only the server's own processes hold these sockets."""
 
-import io
 import pickle
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from darkserve.errors import DarkserveError
 from darkserve.options import DetectOptions
-from darkserve.results import Result
+from darkserve.results import Detections, Result
 
 State = Literal["loading", "ready", "shadow", "disk", "failed"]
 
@@ -72,18 +72,49 @@ class Update(NamedTuple):
     cards: tuple[Card, ...]
 
 
+Message = Job | Cancel | Update | list[Answer]
+
 _LENGTH = struct.Struct("<Q")
 
+# Pickle is ten times as quick with built-in types alone, so jobs and detections travel as plain tuples.
+_pack_options, _unpack_options = lru_cache(64)(pickle.dumps), lru_cache(64)(pickle.loads)
+_BOX = np.dtype((np.float32, 4))
+_ARRAYS = {"scores": np.dtype(np.float32), "class_ids": np.dtype(np.int32), "boxes": _BOX, "relative_boxes": _BOX}
 
-class _Pickler(pickle.Pickler):
-    # Several times quicker than NumPy's own way, for the small arrays of a result.
-    dispatch_table = {np.ndarray: lambda a: (np.ndarray, (a.shape, a.dtype.char, a.tobytes()))}  # noqa: RUF012
+
+def _plain(message: Message) -> object:
+    if isinstance(message, Job):
+        return (*message[:4], _pack_options(message.options), *message[5:])
+    if isinstance(message, list):
+        return [(number, _plain_result(result), started, finished) for number, result, started, finished in message]
+    return message
 
 
-def pack(message: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(message)
-    return _LENGTH.pack(file.tell()) + file.getvalue()
+def _restored(message: Any) -> Message:
+    if type(message) is tuple:
+        return Job._make((*message[:4], _unpack_options(message[4]), *message[5:]))
+    if isinstance(message, list):
+        return [Answer(number, _restored_result(result), *times) for number, result, *times in message]
+    return message
+
+
+def _plain_result(result: Result | DarkserveError) -> object:
+    if not isinstance(result, Detections):
+        return result
+    return vars(result) | {name: np.asarray(getattr(result, name), row.base).tobytes() for name, row in _ARRAYS.items()}
+
+
+def _restored_result(result: Any) -> Result | DarkserveError:
+    if not isinstance(result, dict):
+        return result
+    for name, row in _ARRAYS.items():
+        result[name] = np.frombuffer(result[name], row)
+    return Detections(**result)
+
+
+def pack(message: Message) -> bytes:
+    data = pickle.dumps(_plain(message))
+    return _LENGTH.pack(len(data)) + data
 
 
 class Unpacker:
@@ -96,6 +127,6 @@ class Unpacker:
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
-            message = pickle.loads(buffer[_LENGTH.size : end])
+            message = _restored(pickle.loads(buffer[_LENGTH.size : end]))
             del buffer[:end]
             yield message

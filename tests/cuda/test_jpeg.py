@@ -1,5 +1,7 @@
 """JPEGs decoded on the GPU give the pixels that Pillow gives."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -73,3 +75,13 @@ def test_a_damaged_file_is_an_error_and_harms_no_later_call(engine):
     with pytest.raises(ImageError):
         engine.classify([Frame(jpeg, Placement(SIDE, SIDE))])
     check(engine, [good], [on_device_only(good)])
+
+
+def test_threads_decode_side_by_side_without_mixing_their_images(engine):
+    def work(thread):
+        files = [photo(100 + 8 * thread + k, 60 + k) for k in range(8)]
+        for _ in range(10):
+            check(engine, files, map(on_device_only, files))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))

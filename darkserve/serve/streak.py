@@ -1,0 +1,27 @@
+"""Notices one client that sends image after image, for which the server does best not to sleep."""
+
+import time
+
+from darkserve.serve.settings import Settings, default_workers
+
+GAP_SECONDS = 0.005
+
+
+class Streak:
+    """True while lone requests follow each other closely.
+
+    A core that has slept is slow to wake and has lost its caches, which doubles the time of such a request. So during
+    a streak its worker and its engine poll their sockets. That needs a core for each, and a process for each.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._possible = bool(settings.workers and default_workers(len(settings.devices)))
+        self._latest = self._end = 0.0
+
+    def note(self, lone: bool) -> None:
+        now = time.monotonic()
+        self._end = now + GAP_SECONDS if lone and self._possible and now < self._latest + GAP_SECONDS else 0.0
+        self._latest = now if lone else 0.0
+
+    def __bool__(self) -> bool:
+        return time.monotonic() < self._end
