@@ -43,6 +43,7 @@ Figures = dict[str, Any]
 
 JPEG_BYTES = 90_000
 QUEUE_SIZE = 256
+CONNECTIONS = 128
 
 
 class Bench:
@@ -137,10 +138,11 @@ class Bench:
         return self.watched_load(server, 1)
 
     def overload(self) -> Figures:
-        """wrk waits for replies, so the rate is set by pauses: three queues' worth of connections rest at any time."""
+        """wrk waits for replies, so pauses set the rate. A queue's worth of connections wait, and the rest pause."""
         if not self._best_rate:
             self.rate()
-        run = self.watched_load(self.serve(self.model("small")), 4 * QUEUE_SIZE, 1000 * QUEUE_SIZE / self._best_rate)
+        server, pause_ms = self.serve(self.model("small")), 1000 * QUEUE_SIZE / self._best_rate
+        run = self.watched_load(server, int(4.4 * QUEUE_SIZE), pause_ms)  # refusals take time too, so 4 would be short
         return run | {
             "offered_over_best": round(run["replies"] / self.flags.seconds / self._best_rate, 2),
             "share_of_best": round(run["requests_per_s"] / self._best_rate, 3),
@@ -161,7 +163,7 @@ class Bench:
                 server.wait_for(lambda: server.call("/docs"))
                 self.load(server, workers, 1)
                 single = self.load(server, 1, 1)["p50_ms"]
-                run = self.load(server, max(self.flags.connections))
+                run = self.load(server, CONNECTIONS)
                 runs.append({"workers": workers, "boxes": self.boxes(server), "single_p50_ms": single, **run})
         return {"best_requests_per_s": max(run["requests_per_s"] for run in runs), "runs": runs}
 
@@ -169,8 +171,8 @@ class Bench:
         self.stop()
         alone = json.loads(self.bench(self.model("large"), "--batch", 32, "--json").splitlines()[0])["images_per_s"]
         server = self.serve(self.model("large"))
-        self.load(server, 128, 1)
-        run = self.watched_load(server, 128)
+        self.load(server, CONNECTIONS, 1)
+        run = self.watched_load(server, CONNECTIONS)
         shares = {"bench_images_per_s": round(alone, 1), "share_of_bench": round(run["requests_per_s"] / alone, 3)}
         return run | shares | {"boxes": self.boxes(server)}
 
@@ -234,7 +236,7 @@ class Bench:
         }
 
     def soak(self) -> Figures:
-        folder, connections = self.folder / "soak", max(self.flags.connections)
+        folder = self.folder / "soak"
         self.write_variant(self.model("small"), folder, 0)
         server = self.serve(folder, "--watch")
         written = 0
@@ -247,7 +249,7 @@ class Bench:
             totals, last = {"replies": 0, "refused": 0, "lost": 0}, written + reloads
             with ThreadPoolExecutor(1) as thread:
                 while taken() < last or totals["replies"] < requests:
-                    load = thread.submit(self.load, server, connections, 2)
+                    load = thread.submit(self.load, server, CONNECTIONS, 2)
                     while wait([load], 0.2).not_done:
                         if taken() == written < last:
                             self.write_variant(self.model("small"), folder, written := written + 1)
@@ -258,6 +260,8 @@ class Bench:
             memory = {"busy_host": busy, "host": server.host_bytes(), "device": device_bytes(self.flags.device)}
             return totals | {f"{name}_bytes": size for name, size in memory.items()}
 
+        for _ in range(100):  # so that every worker has answered for the metrics, which `run` asks for often
+            server.metrics()
         warm = run(self.flags.soak_requests // 4, 5)
         after = run(self.flags.soak_requests, self.flags.soak_reloads)
         growth = {
@@ -304,9 +308,9 @@ def parse_flags() -> argparse.Namespace:
         ("--small", str, "yolov4-tiny", "a cfg or a shipped name"),
         ("--large", str, "yolov4", "a cfg or a shipped name"),
         ("--image", Path, None, "a photo, in place of bench's sample"),
-        ("--seconds", int, 3, "of each load"),
-        ("--connections", numbers, "64,128", "for the rate; the peer and the soak take the largest"),
-        ("--peer-workers", numbers, "8,16", "the counts to try"),
+        ("--seconds", int, 8, "of each load"),
+        ("--connections", numbers, "64,128,192", "for the rate"),
+        ("--peer-workers", numbers, "8,16,24", "the counts to try"),
         ("--soak-requests", int, 200_000, "at least"),
         ("--soak-reloads", int, 20, "a second or two each"),
         ("--serve-flags", str, "", "more flags for darkserve serve"),

@@ -138,9 +138,13 @@ class Engine(Protocol):
 
     def time_kernels(self, x: np.ndarray) -> list[KernelTime]: ...
 
+    def keep_shadow(self, keep: bool) -> None:
+        """While on the device: make the shadow buffer ahead of `park`, or free it. Calls may be under way."""
+
     def park(self) -> None:
         """Leave the device for a shadow buffer on the host. No call may be under way, or come before `unpark`."""
 
-    def unpark(self) -> None: ...
+    def unpark(self) -> None:
+        """It keeps its shadow buffer."""
 
     def close(self) -> None: ...

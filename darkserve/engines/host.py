@@ -90,6 +90,9 @@ class HostEngine(ABC):
     @abstractmethod
     def park(self) -> None: ...
 
+    def keep_shadow(self, keep: bool) -> None:  # noqa: B027
+        """The graph is all the shadow that it needs."""
+
     def close(self) -> None:
         self.graph = outline(self.graph)
         self.park()

@@ -219,6 +219,7 @@ class Gateway:
             memory.add_metric([device, "weights"], sum(card.weight_bytes for card in cards))
             memory.add_metric([device, "workspace"], link.state.workspace_bytes)
             memory.add_metric([device, "shadow"], sum(card.shadow_bytes for card in cards))
+            memory.add_metric([device, "standby"], link.state.standby_bytes)
         return families
 
 

@@ -32,7 +32,7 @@ class Hub:
     def __init__(self, door: Door, arenas: list[Arena], device: str) -> None:
         self._door, self._arenas = door, arenas
         self._peers: set[Peer] = set()
-        self._state = Update(False, device, None, 0, ())
+        self._state = Update(device)
         self._cards: dict[str, Card] = {}
         self._closed = False
         self._lock = threading.Lock()  # so that every worker hears every update, in order

@@ -19,7 +19,7 @@ class _Pending(NamedTuple):
 class Link(asyncio.Protocol):
     def __init__(self, wiring: Wiring, worker: int, engine: int) -> None:
         self._wiring, self._worker, self._door = wiring, worker, wiring.doors[engine]
-        self.state = Update(False, wiring.settings.devices[engine], None, 0, ())
+        self.state = Update(wiring.settings.devices[engine])
         self.cards: dict[str, Card] = {}
         self.pending: dict[int, _Pending] = {}
         self.heard = asyncio.Event()
@@ -60,7 +60,7 @@ class Link(asyncio.Protocol):
                     self._finish(answer)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.state = self.state._replace(ready=False, workspace_bytes=0)
+        self.state = self.state._replace(ready=False, workspace_bytes=0, standby_bytes=0)
         self.cards = {}
         for job_id, (_, ticket, fingerprint) in list(self.pending.items()):
             if progress := self._wiring.arenas[self._worker].progress(ticket.offset):

@@ -65,11 +65,12 @@ class Card(NamedTuple):
 class Update(NamedTuple):
     """An engine's state, with the cards that have changed: all of them, for a worker that has just come."""
 
-    ready: bool
     device: str
-    default: str | None
-    workspace_bytes: int
-    cards: tuple[Card, ...]
+    ready: bool = False
+    default: str | None = None
+    workspace_bytes: int = 0
+    standby_bytes: int = 0
+    cards: tuple[Card, ...] = ()
 
 
 Message = Job | Cancel | Update | list[Answer]

@@ -16,6 +16,7 @@ from darkserve.serve.heap import trim_heap
 from darkserve.serve.messages import Card, State, Version
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import Settings, human
+from darkserve.serve.shadows import Shadows
 from darkserve.serve.source import Parsed, Source
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,7 @@ class Loaded:
     available: bool = False  # on the device, and not about to leave it
     last_used: float = 0.0
     weight_bytes: int = 0  # when it was last on the device
-    shadow_bytes: int = 0  # counted against the cap; 0 while on the device
-    parked: bool = False
+    settled: bool = False  # the shadow buffers have been seen to since it came
 
 
 class Store:
@@ -41,8 +41,7 @@ class Store:
 
     def __init__(self, settings: Settings, device: str, metrics: Metrics, announce: Callable[..., None]) -> None:
         self._settings, self._device, self._metrics, self._announce = settings, device, metrics, announce
-        self._shadow_cap = settings.shadow_memory // len(settings.devices)
-        self._warned_of_cap = False
+        self._shadows = Shadows(settings)
         self.sources: dict[str, Source] = {}
         self.cards: dict[str, Card] = {}
         self._loaded: dict[str, Loaded] = {}
@@ -71,8 +70,8 @@ class Store:
             model.leases -= 1
             model.last_used = time.monotonic()
             self._leases.notify_all()
-        if grown:
-            self._returns.submit(self._account_for_growth, model)
+        if grown or not model.settled:
+            self._returns.submit(self._settle, model)
 
     def fetch(self, name: str) -> Future[Loaded]:
         """A lease on a model that has left the device."""
@@ -80,7 +79,9 @@ class Store:
 
     def load(self, name: str) -> None:
         """Read a model's files, warm it, and put it in the place of any older version, which stays if this fails."""
-        self.release(self._load(name))
+        model = self._load(name)
+        self.release(model)
+        self._settle(model)
 
     def evict_idle(self) -> bool:
         """Free some device memory, if that needs no waiting. For one who holds a lease."""
@@ -107,10 +108,10 @@ class Store:
     def _bring_back(self, model: Loaded) -> Loaded:
         self._make_room(model.weight_bytes)
         with self._timed("return", model):
-            self._evicting(model.runner.engine.unpark)
+            self._evicting(lambda: self._shadows.unpark(model.runner))
             model.weight_bytes = model.runner.engine.weight_bytes
         with self._leases:
-            model.parked, model.available, model.shadow_bytes = False, True, 0
+            model.available, model.settled = True, False
             model.leases += 1
         self._describe(model, "ready")
         return model
@@ -169,14 +170,20 @@ class Store:
         if old:
             self._wait_until_idle(old)
             old.runner.close()
+            self._shadows.forget(old.runner)
         self._make_room(0, keep=model)
 
-    def _account_for_growth(self, model: Loaded) -> None:
+    def _settle(self, model: Loaded) -> None:
+        """What can wait until a model that has come, or grown, has answered."""
         with self._moving:
             if model.available:
-                model.weight_bytes = model.runner.engine.weight_bytes
-                self._describe(model, "ready")
+                model.weight_bytes, model.settled = model.runner.engine.weight_bytes, True
                 self._make_room(0, keep=model)
+                self._shadows.settle(other.runner for other in self._residents())
+                self._describe(model, "ready")
+
+    def _residents(self) -> list[Loaded]:
+        return [model for model in self._loaded.values() if model.runner not in self._shadows.parked]
 
     def _workspace_bytes(self) -> int:
         return max((model.runner.engine.workspace_bytes for model in list(self._loaded.values())), default=0)
@@ -185,7 +192,7 @@ class Store:
         if (budget := self._settings.gpu_memory) is None:
             return
         spare = budget - size - self._workspace_bytes()
-        while sum(model.weight_bytes for model in self._loaded.values() if not model.parked) > spare:
+        while sum(model.weight_bytes for model in self._residents()) > spare:
             if not self._evict_one(keep=keep):
                 return
 
@@ -206,25 +213,11 @@ class Store:
             if model is None or (idle_only and model.leases):
                 return False
             self._wait_until_idle(model)
-        engine = model.runner.engine
-        shadow_bytes = engine.shadow_bytes
         with self._timed("eviction", model):
-            if sum(other.shadow_bytes for other in self._loaded.values()) + shadow_bytes <= self._shadow_cap:
-                try:
-                    engine.park()
-                    model.parked, model.shadow_bytes = True, shadow_bytes
-                except (MemoryError, DeviceMemoryError) as error:
-                    log.warning("%s: the host has no memory for its shadow buffer: %s", model.runner.name, error)
-            elif not self._warned_of_cap:
-                self._warned_of_cap = True
-                log.warning(
-                    "Shadow buffers have reached --shadow-memory (%s), so some models will come back from disk",
-                    human(self._settings.shadow_memory),
-                )
-            if not model.parked:
+            if not (parked := self._shadows.park(model.runner)):
                 del self._loaded[model.runner.name]
                 model.runner.close()
-        self._describe(model, "shadow" if model.parked else "disk")
+        self._describe(model, "shadow" if parked else "disk")
         return True
 
     def _wait_until_idle(self, model: Loaded) -> None:
@@ -242,8 +235,9 @@ class Store:
     def _describe(self, model: Loaded, state: State) -> None:
         weight_bytes = model.weight_bytes if state == "ready" else 0
         card = self.cards[model.runner.name]
-        card = card._replace(state=state, weight_bytes=weight_bytes, shadow_bytes=model.shadow_bytes)
-        self._publish(card, workspace_bytes=self._workspace_bytes())
+        shadow_bytes, standby_bytes = self._shadows.parked.get(model.runner, 0), sum(self._shadows.standby.values())
+        card = card._replace(state=state, weight_bytes=weight_bytes, shadow_bytes=shadow_bytes)
+        self._publish(card, workspace_bytes=self._workspace_bytes(), standby_bytes=standby_bytes)
 
     def _publish(self, card: Card, **changes: int) -> None:
         self.cards[card.name] = card

@@ -148,11 +148,13 @@ def test_parked_weights_come_back_bit_for_bit(precision, no_fallback):
     graph = cases.mobile()
     engine, x = open_engine(graph, precision, 0), cases.some_input(graph, 2)
     (before,) = engine.forward(x)
-    engine.park()
-    assert engine.weight_bytes == 0
-    engine.unpark()
-    assert engine.weight_bytes > 0
-    np.testing.assert_array_equal(engine.forward(x)[0], before)
+    for ahead in False, True, True, False:  # with the last return's buffer, and with a new one
+        engine.keep_shadow(ahead)
+        engine.park()
+        assert engine.weight_bytes == 0
+        engine.unpark()
+        assert engine.weight_bytes > 0
+        np.testing.assert_array_equal(engine.forward(x)[0], before)
 
 
 def test_returning_weights_keep_their_captured_graphs(monkeypatch, no_fallback):

@@ -1,15 +1,17 @@
 """The binding to nvImageCodec, with the library's CPU decoder in the place of the card's."""
 
+from importlib.metadata import distributions
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from darkserve.engines.cuda.nvimgcodec import Decoder, Target
 from darkserve.image import read_pixels
 from tests import networks
 
-pytest.importorskip("nvidia.nvimgcodec")
-from darkserve.engines.cuda.nvimgcodec import Decoder, Target
-
+INSTALLED = any(found.name.startswith("nvidia-nvimgcodec") for found in distributions())
+pytestmark = pytest.mark.skipif(not INSTALLED, reason="needs nvImageCodec")
 NO_DEVICE = -99999
 
 

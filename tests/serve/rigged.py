@@ -1,14 +1,17 @@
 """`darkserve` on a reference engine that fails on cue, as a GPU can, and that checks how it is treated.
 
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
-RIG_BATCH and RIG_MODELS say how many images and models its memory holds.
+RIG_BATCH and RIG_MODELS say how many images and models its memory holds. With RIG_STREAK it takes JPEGs, and a
+streak allows that many seconds between requests.
 """
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
+from darkserve.engines.engine import decoded
 from darkserve.engines.reference import ReferenceEngine
 from darkserve.errors import DeviceError, DeviceMemoryError
 from tests.networks import encoded, scene
@@ -49,6 +52,12 @@ class RiggedEngine(ReferenceEngine):
                 time.sleep(0.01)
         note(f"warmed {max_batch}")
 
+    def decodes_jpeg(self):
+        return "RIG_STREAK" in os.environ
+
+    def keep_shadow(self, keep):
+        note("pinned" if keep else "unpinned")
+
     def unpark(self):
         if len(RESIDENT) >= int(os.environ.get("RIG_MODELS", 1000)):
             raise DeviceMemoryError("out of memory")
@@ -69,7 +78,9 @@ class RiggedEngine(ReferenceEngine):
         self._calls.append(None)
         try:
             note(f"batch {self.graph.input_shape.width} {len(frames)}")
-            cues = {cue for cue, pixel in CUES.items() for frame in frames if tuple(frame.pixels[0, 0]) == pixel}
+            note(f"lane {threading.get_ident()}")
+            corners = {tuple(decoded(frame.pixels)[0, 0]) for frame in frames}
+            cues = {cue for cue, pixel in CUES.items() if pixel in corners}
             for gate in cues.intersection(GATES):
                 wait_at(gate)
             if "crashes" in cues:
@@ -85,7 +96,7 @@ class RiggedEngine(ReferenceEngine):
 
 def main():
     from darkserve import cli
-    from darkserve.serve import device, link, source
+    from darkserve.serve import device, link, source, streak
 
     send = link.Link._send
 
@@ -94,6 +105,8 @@ def main():
         note("sent" if isinstance(message, link.Job) else "cancelled")
 
     link.Link._send, source.open_engine, device.choose_device = send_and_note, RiggedEngine, str
+    if "RIG_STREAK" in os.environ:
+        streak.GAP_SECONDS, streak.default_workers = float(os.environ["RIG_STREAK"]), lambda devices: 1
     cli.main()
 
 

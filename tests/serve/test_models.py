@@ -58,6 +58,8 @@ def test_twenty_models_under_a_budget_for_five(tmp_path):
         states = list(server.states().values())
         assert set(states) == {"ready", "shadow", "disk"}
         assert server.metric("memory_bytes", use="shadow") == states.count("shadow") * WEIGHT_BYTES <= 10 * WEIGHT_BYTES
+        held = server.metric("memory_bytes", use="shadow") + server.metric("memory_bytes", use="standby")
+        assert held <= 10 * WEIGHT_BYTES
         assert server.metric("memory_bytes", use="weights") == 5 * WEIGHT_BYTES
         assert server.log.count("--shadow-memory") == 1
         assert refusal(server.detect()) == (400, "bad_option")  # there is no default among several
@@ -81,6 +83,16 @@ def test_the_least_recently_used_leaves_and_returns_without_its_files(tmp_path):
                 assert server.states()["m1"] == "ready"
         assert labels(running[0].result()) == ["red"]
         assert most_resident(server) == 2
+
+
+def test_a_return_never_waits_for_pinning(tmp_path):
+    write_models(tmp_path, 3)
+    with Server("--models", tmp_path, "--gpu-memory", budget_for(2), rigged=True) as server:
+        assert server.journal.count("pinned") == 3
+        assert [labels(server.detect(model=f"m{k % 3}")) for k in range(6)] == [["red"]] * 6
+        assert server.metric("move_seconds_count", move="return") == 6
+        assert (server.journal.count("pinned"), server.journal.count("unpinned")) == (3, 0)
+        assert server.metric("memory_bytes", use="standby") == 2 * WEIGHT_BYTES
 
 
 def test_a_busy_model_makes_way_when_there_is_room_for_one(tmp_path):

@@ -12,11 +12,15 @@ from PIL import ExifTags, Image
 from darkserve.errors import ImageError, ImageTooLargeError, OptionError
 from darkserve.image import read_pixels
 from darkserve.jpeg import plain_jpeg_size
+from darkserve.options import DetectOptions
+from darkserve.results import Classification, Detections
 from darkserve.serve import settings as parsing
+from darkserve.serve import streak
 from darkserve.serve.decoding import decode
 from darkserve.serve.errors import OverloadedError, TooLargeError
-from darkserve.serve.messages import Unpacker, pack
+from darkserve.serve.messages import Answer, Cancel, Job, Unpacker, Update, pack
 from darkserve.serve.processes import warn_if_open
+from darkserve.serve.shadows import Shadows
 from darkserve.serve.shared import Arena, Ledger
 from darkserve.serve.ticket import Ticket
 from tests.networks import encoded
@@ -88,11 +92,91 @@ def test_workers_share_the_limits_and_the_last_holder_gives_all_back():
 @seeded
 @given(st.integers(1, 300))
 def test_messages_survive_being_cut_anywhere(step):
-    arrays = [np.arange(24, dtype=np.float32).reshape(6, 4)[::2], np.zeros((0, 4), np.int32), np.arange(3)]
-    stream, unpacker = b"".join(map(pack, arrays)), Unpacker()
-    got = [array for start in range(0, len(stream), step) for array in unpacker.feed(stream[start : start + step])]
-    for array, sent in zip(got, arrays, strict=True):
-        np.testing.assert_array_equal(array, sent, strict=True)
+    rows = np.arange(24, dtype=np.float32).reshape(3, 8)
+    origin = {"image_size": (4, 3), "model": "m", "model_version": "v", "device": "cpu", "precision": "fp32"}
+    results = [
+        Detections(
+            labels=["é"] * len(part),
+            scores=part[:, 4],
+            class_ids=part[:, 5].astype(np.int32),
+            paths=None,
+            boxes=part[:, :4],
+            relative_boxes=part[:, 4:],
+            truncated=True,
+            **origin,
+        )
+        for part in (rows, rows[:0])
+    ]
+    results += [Classification(labels=["a"], scores=rows[0, :1], class_ids=np.int32([2]), paths=[["a"]], **origin)]
+    others = [
+        Job(1, "m", 64, (3, 4, 3), DetectOptions(classes="a,b"), False, (9, 1)),
+        Job(2, "m", 64, (3, 4, 1), 5, True),
+        Cancel(1, "m"),
+        Update("cpu"),
+    ]
+    answers = [Answer(k, result, 1.5, 2.5) for k, result in enumerate([*results, ImageError("cut off")])]
+    stream, unpacker = b"".join(map(pack, [answers, *others])), Unpacker()
+    (*answered, failed), *got = (
+        message for start in range(0, len(stream), step) for message in unpacker.feed(stream[start : start + step])
+    )
+    assert [(type(message), message) for message in got] == [(type(message), message) for message in others]
+    assert repr(failed) == repr(answers[-1])
+    for k, (answer, sent) in enumerate(zip(answered, results, strict=True)):
+        assert (type(answer.result), answer._replace(result=None)) == (type(sent), (k, None, 1.5, 2.5))
+        for name, value in vars(sent).items():
+            np.testing.assert_array_equal(getattr(answer.result, name), value, strict=True)
+
+
+class _Runner:
+    """All that `Shadows` sees of a model."""
+
+    def __init__(self, size):
+        self.name, self.engine, self.shadow_bytes, self.pinned, self.away = "m", self, size, False, False
+
+    def keep_shadow(self, keep):
+        assert not self.away
+        self.pinned = keep
+
+    def park(self):
+        assert self.pinned
+        self.away = True
+
+    def unpark(self):
+        self.away = False
+
+
+@seeded
+@given(st.integers(0, 12), st.lists(st.tuples(st.integers(0, 3), st.booleans())))
+def test_shadow_buffers_are_counted_exactly_and_standby_ones_take_no_needed_room(cap, steps):
+    shadows, runners = Shadows(SimpleNamespace(shadow_memory=cap, devices=["cpu"])), [*map(_Runner, (1, 2, 3, 4))]
+    for index, settle in steps:
+        runner, needed = runners[index], sum(runner.shadow_bytes for runner in runners if runner.away)
+        if runner.away:
+            shadows.unpark(runner)
+        else:
+            assert shadows.park(runner) == runner.away == (needed + runner.shadow_bytes <= cap)
+        if settle:
+            shadows.settle(runner for runner in runners if not runner.away)
+        assert shadows.parked | shadows.standby == {runner: runner.shadow_bytes for runner in runners if runner.pinned}
+        assert sum(runner.shadow_bytes for runner in runners if runner.pinned) <= cap
+    for runner in list(shadows.parked):
+        shadows.unpark(runner)
+    shadows.settle(runners)
+    assert not (shadows.parked or shadows.standby or any(runner.pinned for runner in runners))
+
+
+@pytest.mark.parametrize(("workers", "cores", "possible"), [(13, 16, True), (0, 16, False), (1, 3, False)])
+def test_a_streak_needs_spare_cores_and_lone_requests_close_together(workers, cores, possible, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(streak, "time", clock)
+    monkeypatch.setattr(parsing, "cores", lambda: cores)
+    noticed, seen = streak.Streak(SimpleNamespace(workers=workers, devices=["cuda:0"])), []
+    for ms, lone in (0, True), (2, True), (4, False), (6, True), (8, True), (20, True), (22, True), (30, None):
+        now = 100 + ms / 1000
+        if lone is not None:
+            noticed.note(lone)
+        seen.append(bool(noticed))
+    assert seen == [False, possible, False, False, possible, False, possible, False]
 
 
 def jpeg(image=NOISE, orientation=None, **options):

@@ -1,6 +1,7 @@
 """Batching, overload and limits. The rigged engine holds still while a test fills the queue."""
 
 import struct
+import time
 import zlib
 
 import psutil
@@ -49,6 +50,30 @@ def test_requests_of_all_workers_share_batches_up_to_the_cap(server):
 def test_a_lone_request_does_not_wait_for_company(server):
     with server.stalled(lanes=1):
         assert labels(server.detect()) == ["red"]
+
+
+def test_a_streak_keeps_one_lane_awake_and_then_lets_it_sleep(models):
+    with Server(models[0], workers=1, rigged=True, env={"RIG_STREAK": "2"}) as server:
+        processes = psutil.Process(server.process.pid).children()
+
+        def awake():
+            time.sleep(0.02)
+            return sum(_runs(thread.id) for process in processes for thread in process.threads())
+
+        colours = ["red", "green", "blue"] * 3
+        jpegs = [encoded(scene({(0, 1): colour}), "JPEG", quality=98, subsampling=0) for colour in colours]
+        assert [labels(server.detect(jpeg)) for jpeg in jpegs] == [[colour] for colour in colours]
+        until(lambda: awake() == 2, seconds=2)
+        assert len(set([line for line in server.journal if line.startswith("lane")][2:])) == 1
+        until(lambda: awake() == 0)
+
+        assert [labels(server.detect(jpeg)) for jpeg in jpegs[:2]] == [["red"], ["green"]]
+        rush = [server.detect_soon(jpeg) for jpeg in jpegs]
+        assert [labels(future.result()) for future in rush] == [[colour] for colour in colours]
+
+
+def _runs(thread):
+    return psutil.Process(thread).status() == psutil.STATUS_RUNNING
 
 
 def test_a_full_queue_answers_429_and_leaves_other_models_their_turn(server):

@@ -133,6 +133,10 @@ class CudaEngine:
             for step, launch, time in zip(network.plans[network.half].steps, launches, times, strict=True)
         ]
 
+    def keep_shadow(self, keep: bool) -> None:
+        with self._gpu.current():
+            self.network.weights.keep_on_host(keep)
+
     def park(self) -> None:
         with self._gpu.current():
             self.network.park()

@@ -1,6 +1,5 @@
 """A graph's weights on the device: the fp32 master, its fp16 shadow, and the tables."""
 
-import threading
 from ctypes import c_int64
 
 import numpy as np
@@ -18,39 +17,7 @@ from darkserve.graph.ops import Conv
 from darkserve.graph.plan import Plan
 
 ALIGNMENT = 128  # elements
-SPARE_SECONDS = 5
-ANSWER_SECONDS = 0.1  # unpinning is slow too, so it waits until the returning model has answered
 THREADS = 256
-
-
-class _Spare:
-    """The pinned buffer of the model that returned last, kept a little while for the next to leave.
-
-    Pinning memory takes far longer than filling it.
-    """
-
-    def __init__(self) -> None:
-        self._by_size: dict[int, Buffer] = {}
-        self._expiry: threading.Timer | None = None
-
-    def keep(self, buffer: Buffer) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-        if self._by_size:
-            self._free_after(ANSWER_SECONDS)
-        self._by_size = {buffer.size: buffer}
-        self._free_after(SPARE_SECONDS)
-
-    def _free_after(self, seconds: float) -> None:
-        self._expiry = threading.Timer(seconds, self._by_size.clear)
-        self._expiry.daemon = True
-        self._expiry.start()
-
-    def take(self, size: int) -> Buffer:
-        return self._by_size.pop(size, None) or Buffer(size, pinned=True)
-
-
-_spare = _Spare()
 
 
 def _spans(sizes: dict[object, int]) -> tuple[dict[object, tuple[int, int]], int]:
@@ -79,7 +46,7 @@ class Weights:
         self._place = Reservation(gpu.index, self._resident_bytes)
         self._resident: Mapping | Buffer | None = self._place.take()
         self._master: Buffer | None = None
-        self._parked: Buffer | None = None
+        self._on_host: Buffer | None = None
         driver.clear(self._resident.address, self._resident_bytes, self._stream)
         for owner, span in self.tables().items():
             array = arrays[owner]
@@ -154,18 +121,25 @@ class Weights:
         module = Module("weights", (("HALF", self.half),))
         self._gpu.launch(Launch(module, function, (blocks(threads, THREADS),), THREADS, arguments), self._stream)
 
+    def keep_on_host(self, keep: bool) -> None:
+        """The weights never change, so one copy serves every later parking."""
+        assert self._resident
+        if not keep:
+            self._on_host = None
+        elif not self._on_host:
+            pinned = Buffer(self._resident_bytes, pinned=True)
+            self._move(pinned.address, self._resident.address)
+            self._on_host = pinned
+
     def park(self) -> None:
         if self._resident:
-            self._parked = _spare.take(self._resident_bytes)
-            self._move(self._parked.address, self._resident.address)
+            self.keep_on_host(True)
             self._resident = self._master = None
 
     def unpark(self) -> None:
-        if self._parked:
+        if self._on_host and not self._resident:
             self._resident = self._place.take()
-            self._move(self._resident.address, self._parked.address)
-            _spare.keep(self._parked)
-            self._parked = None
+            self._move(self._resident.address, self._on_host.address)
 
     def _move(self, target: int, source: int) -> None:
         driver.copy(target, source, self._resident_bytes, self._stream)
