@@ -163,7 +163,7 @@ class Bench:
                 server.wait_for(lambda: server.call("/docs"))
                 self.load(server, workers, 1)
                 single = self.load(server, 1, 1)["p50_ms"]
-                run = self.load(server, CONNECTIONS)
+                run = self.load(server, max(self.flags.connections))
                 runs.append({"workers": workers, "boxes": self.boxes(server), "single_p50_ms": single, **run})
         return {"best_requests_per_s": max(run["requests_per_s"] for run in runs), "runs": runs}
 
@@ -309,7 +309,7 @@ def parse_flags() -> argparse.Namespace:
         ("--large", str, "yolov4", "a cfg or a shipped name"),
         ("--image", Path, None, "a photo, in place of bench's sample"),
         ("--seconds", int, 8, "of each load"),
-        ("--connections", numbers, "64,128,192", "for the rate"),
+        ("--connections", numbers, "64,128,192", "for the rate; the peer takes the largest"),
         ("--peer-workers", numbers, "8,16,24", "the counts to try"),
         ("--soak-requests", int, 200_000, "at least"),
         ("--soak-reloads", int, 20, "a second or two each"),

@@ -60,11 +60,11 @@ def parse_size(value: Any) -> tuple[int, int]:
 
 def _parse_classes(name: str, value: Any) -> tuple[str | int, ...] | None:
     if isinstance(value, str):
-        return tuple(item.strip() for item in value.split(",") if item.strip()) or None
+        return tuple(dict.fromkeys(item.strip() for item in value.split(",") if item.strip())) or None
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]
     if any(isinstance(item, bool) or not isinstance(item, str | Integral) for item in items):
         raise refusal(name, "labels or class ids", value)
-    return tuple(item if isinstance(item, str) else int(item) for item in items)
+    return tuple(dict.fromkeys(item if isinstance(item, str) else int(item) for item in items))
 
 
 def _parse_tile(name: str, value: Any) -> int | str | None:

@@ -16,6 +16,6 @@ def trim_heap() -> None:
 
 def stop_hoarding() -> None:
     """Trimming misses the end of each thread's heap, where up to 64 MB stay. Large arrays are slower after this."""
-    if hasattr(_libc, "malloc_trim"):
+    if hasattr(_libc, "mallopt"):
         _libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         _libc.mallopt(M_MMAP_THRESHOLD, MOST_KEPT)

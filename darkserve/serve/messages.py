@@ -10,7 +10,7 @@ import numpy as np
 
 from darkserve.errors import DarkserveError
 from darkserve.options import DetectOptions
-from darkserve.results import Detections, Result
+from darkserve.results import Classification, Detections, Result
 
 State = Literal["loading", "ready", "shadow", "disk", "failed"]
 
@@ -77,7 +77,7 @@ Message = Job | Cancel | Update | list[Answer]
 
 _LENGTH = struct.Struct("<Q")
 
-# Pickle is ten times as quick with built-in types alone, so jobs and detections travel as plain tuples.
+# Pickle is ten times as quick with built-in types alone, so jobs and results travel as those.
 _pack_options, _unpack_options = lru_cache(64)(pickle.dumps), lru_cache(64)(pickle.loads)
 _BOX = np.dtype((np.float32, 4))
 _ARRAYS = {"scores": np.dtype(np.float32), "class_ids": np.dtype(np.int32), "boxes": _BOX, "relative_boxes": _BOX}
@@ -85,7 +85,8 @@ _ARRAYS = {"scores": np.dtype(np.float32), "class_ids": np.dtype(np.int32), "box
 
 def _plain(message: Message) -> object:
     if isinstance(message, Job):
-        return (*message[:4], _pack_options(message.options), *message[5:])
+        bounded = isinstance(message.options, int) or not message.options.classes  # so it may stay in the caches
+        return (*message[:4], _pack_options(message.options), *message[5:]) if bounded else message
     if isinstance(message, list):
         return [(number, _plain_result(result), started, finished) for number, result, started, finished in message]
     return message
@@ -100,17 +101,20 @@ def _restored(message: Any) -> Message:
 
 
 def _plain_result(result: Result | DarkserveError) -> object:
-    if not isinstance(result, Detections):
+    if isinstance(result, DarkserveError):
         return result
-    return vars(result) | {name: np.asarray(getattr(result, name), row.base).tobytes() for name, row in _ARRAYS.items()}
+    fields = vars(result).copy()
+    for name in _ARRAYS.keys() & fields:
+        fields[name] = np.asarray(fields[name], _ARRAYS[name].base).tobytes()
+    return fields
 
 
 def _restored_result(result: Any) -> Result | DarkserveError:
-    if not isinstance(result, dict):
+    if isinstance(result, DarkserveError):
         return result
-    for name, row in _ARRAYS.items():
-        result[name] = np.frombuffer(result[name], row)
-    return Detections(**result)
+    for name in _ARRAYS.keys() & result:
+        result[name] = np.frombuffer(result[name], _ARRAYS[name])
+    return Detections(**result) if "boxes" in result else Classification(**result)
 
 
 def pack(message: Message) -> bytes:

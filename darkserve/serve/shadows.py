@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 
 from darkserve.errors import DeviceMemoryError
 from darkserve.runner import Runner
@@ -24,9 +25,10 @@ class Shadows:
     def park(self, runner: Runner) -> bool:
         """False if there is no room for its buffer."""
         if sum(self.parked.values()) + runner.engine.shadow_bytes <= self._cap:
-            while runner not in self.standby and not self._fits(runner):
+            while not self._make(runner) and self.standby:
                 self._drop(next(iter(self.standby)))
-            self._make(runner)
+            if runner not in self.standby:
+                log.warning("%s: the host has no memory for its shadow buffer", runner.name)
         elif not self._warned_of_cap:
             self._warned_of_cap = True
             log.warning(
@@ -55,16 +57,14 @@ class Shadows:
             elif runner in self.standby:
                 self._drop(runner)
 
-    def _fits(self, runner: Runner) -> bool:
-        return sum(self.parked.values()) + sum(self.standby.values()) + runner.engine.shadow_bytes <= self._cap
-
-    def _make(self, runner: Runner) -> None:
-        if runner not in self.standby and self._fits(runner):
-            try:
+    def _make(self, runner: Runner) -> bool:
+        """Whether it has a standby buffer now."""
+        size, held = runner.engine.shadow_bytes, sum(self.parked.values()) + sum(self.standby.values())
+        if runner not in self.standby and held + size <= self._cap:
+            with suppress(MemoryError, DeviceMemoryError):
                 runner.engine.keep_shadow(True)
-                self.standby[runner] = runner.engine.shadow_bytes
-            except (MemoryError, DeviceMemoryError) as error:
-                log.warning("%s: the host has no memory for its shadow buffer: %s", runner.name, error)
+                self.standby[runner] = size
+        return runner in self.standby
 
     def _drop(self, runner: Runner) -> None:
         runner.engine.keep_shadow(False)

@@ -33,7 +33,8 @@ class Loaded:
     available: bool = False  # on the device, and not about to leave it
     last_used: float = 0.0
     weight_bytes: int = 0  # when it was last on the device
-    settled: bool = False  # the shadow buffers have been seen to since it came
+    just_came: bool = True  # to the device, and has not answered yet
+    settling: bool = False
 
 
 class Store:
@@ -70,8 +71,9 @@ class Store:
             model.leases -= 1
             model.last_used = time.monotonic()
             self._leases.notify_all()
-        if grown or not model.settled:
-            self._returns.submit(self._settle, model)
+            if (grown or model.just_came) and not model.settling:
+                model.just_came, model.settling = False, True
+                self._returns.submit(self._settle, model)
 
     def fetch(self, name: str) -> Future[Loaded]:
         """A lease on a model that has left the device."""
@@ -79,9 +81,8 @@ class Store:
 
     def load(self, name: str) -> None:
         """Read a model's files, warm it, and put it in the place of any older version, which stays if this fails."""
-        model = self._load(name)
-        self.release(model)
-        self._settle(model)
+        self.release(self._load(name))
+        self._returns.submit(lambda: None).result()  # until it has settled
 
     def evict_idle(self) -> bool:
         """Free some device memory, if that needs no waiting. For one who holds a lease."""
@@ -111,7 +112,7 @@ class Store:
             self._evicting(lambda: self._shadows.unpark(model.runner))
             model.weight_bytes = model.runner.engine.weight_bytes
         with self._leases:
-            model.available, model.settled = True, False
+            model.available = model.just_came = True
             model.leases += 1
         self._describe(model, "ready")
         return model
@@ -176,8 +177,9 @@ class Store:
     def _settle(self, model: Loaded) -> None:
         """What can wait until a model that has come, or grown, has answered."""
         with self._moving:
+            model.settling = False
             if model.available:
-                model.weight_bytes, model.settled = model.runner.engine.weight_bytes, True
+                model.weight_bytes = model.runner.engine.weight_bytes
                 self._make_room(0, keep=model)
                 self._shadows.settle(other.runner for other in self._residents())
                 self._describe(model, "ready")

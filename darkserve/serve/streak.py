@@ -5,17 +5,18 @@ import time
 from darkserve.serve.settings import Settings, default_workers
 
 GAP_SECONDS = 0.005
+LEAST_WORKERS = 3  # fewer tell of a small machine, or of a container's CPU quota
 
 
 class Streak:
     """True while lone requests follow each other closely.
 
     A core that has slept is slow to wake and has lost its caches, which doubles the time of such a request. So during
-    a streak its worker and its engine poll their sockets. That needs a core for each, and a process for each.
+    a streak its worker and its engine poll their sockets. That keeps two cores busy.
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._possible = bool(settings.workers and default_workers(len(settings.devices)))
+        self._possible = min(settings.workers, default_workers(len(settings.devices))) >= LEAST_WORKERS
         self._latest = self._end = 0.0
 
     def note(self, lone: bool) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -155,6 +156,19 @@ def test_parked_weights_come_back_bit_for_bit(precision, no_fallback):
         engine.unpark()
         assert engine.weight_bytes > 0
         np.testing.assert_array_equal(engine.forward(x)[0], before)
+
+
+def test_a_slot_is_idle_after_an_error(new_workspace):
+    from darkserve.engines.cuda import driver
+
+    workspace = new_workspace()
+    with workspace.gpu.current():
+        with suppress(MemoryError), workspace.slot() as slot:
+            outgoing, staged, _ = slot.reserve()
+            for _ in range(20):
+                driver.copy(staged.address, outgoing.address, staged.size, slot.stream)
+            raise MemoryError
+        assert slot.stream.done
 
 
 def test_returning_weights_keep_their_captured_graphs(monkeypatch, no_fallback):

@@ -106,7 +106,7 @@ def main():
 
     link.Link._send, source.open_engine, device.choose_device = send_and_note, RiggedEngine, str
     if "RIG_STREAK" in os.environ:
-        streak.GAP_SECONDS, streak.default_workers = float(os.environ["RIG_STREAK"]), lambda devices: 1
+        streak.GAP_SECONDS, streak.LEAST_WORKERS = float(os.environ["RIG_STREAK"]), 0
     cli.main()
 
 

@@ -1,6 +1,7 @@
 """The parts that need no process of their own."""
 
 import mmap
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,14 +128,32 @@ def test_messages_survive_being_cut_anywhere(step):
             np.testing.assert_array_equal(getattr(answer.result, name), value, strict=True)
 
 
+def test_no_cache_keeps_the_classes_that_a_client_names():
+    tracemalloc.start()
+    for k in range(8):
+        job = Job(k, "m", 64, (3, 4, 3), DetectOptions(classes=str(k) * 10**6), False)
+        assert list(Unpacker().feed(pack(job))) == [job]
+    del job
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 10**6
+    assert (
+        DetectOptions(classes="a,b," * 1000).classes == DetectOptions(classes=["a", "b"] * 1000).classes == ("a", "b")
+    )
+
+
 class _Runner:
     """All that `Shadows` sees of a model."""
 
-    def __init__(self, size):
+    def __init__(self, size, host):
+        self.host = host
         self.name, self.engine, self.shadow_bytes, self.pinned, self.away = "m", self, size, False, False
 
     def keep_shadow(self, keep):
         assert not self.away
+        if keep and self.host.free < self.shadow_bytes:
+            raise MemoryError
+        self.host.free += -self.shadow_bytes if keep else self.shadow_bytes
         self.pinned = keep
 
     def park(self):
@@ -146,15 +165,17 @@ class _Runner:
 
 
 @seeded
-@given(st.integers(0, 12), st.lists(st.tuples(st.integers(0, 3), st.booleans())))
-def test_shadow_buffers_are_counted_exactly_and_standby_ones_take_no_needed_room(cap, steps):
-    shadows, runners = Shadows(SimpleNamespace(shadow_memory=cap, devices=["cpu"])), [*map(_Runner, (1, 2, 3, 4))]
+@given(st.integers(0, 12), st.integers(0, 12), st.lists(st.tuples(st.integers(0, 3), st.booleans())))
+def test_shadow_buffers_are_counted_exactly_and_standby_ones_take_no_needed_room(cap, ram, steps):
+    host = SimpleNamespace(free=ram)
+    shadows = Shadows(SimpleNamespace(shadow_memory=cap, devices=["cpu"]))
+    runners = [_Runner(size, host) for size in (1, 2, 3, 4)]
     for index, settle in steps:
         runner, needed = runners[index], sum(runner.shadow_bytes for runner in runners if runner.away)
         if runner.away:
             shadows.unpark(runner)
         else:
-            assert shadows.park(runner) == runner.away == (needed + runner.shadow_bytes <= cap)
+            assert shadows.park(runner) == runner.away == (needed + runner.shadow_bytes <= min(cap, ram))
         if settle:
             shadows.settle(runner for runner in runners if not runner.away)
         assert shadows.parked | shadows.standby == {runner: runner.shadow_bytes for runner in runners if runner.pinned}
@@ -165,7 +186,9 @@ def test_shadow_buffers_are_counted_exactly_and_standby_ones_take_no_needed_room
     assert not (shadows.parked or shadows.standby or any(runner.pinned for runner in runners))
 
 
-@pytest.mark.parametrize(("workers", "cores", "possible"), [(13, 16, True), (0, 16, False), (1, 3, False)])
+@pytest.mark.parametrize(
+    ("workers", "cores", "possible"), [(13, 16, True), (0, 16, False), (2, 16, False), (8, 4, False)]
+)
 def test_a_streak_needs_spare_cores_and_lone_requests_close_together(workers, cores, possible, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(streak, "time", clock)

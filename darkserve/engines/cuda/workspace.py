@@ -108,6 +108,10 @@ class Workspace:
         slot = self._slots.get()
         try:
             yield slot
+        except BaseException:  # the next user takes it to be idle
+            slot.stream.synchronize()
+            slot.done.synchronize()
+            raise
         finally:
             self._slots.put(slot)
 
