@@ -6,7 +6,7 @@ from functools import cache
 Pointer = c_uint64
 
 
-def fields(kind: type, names: str) -> list[tuple[str, type]]:
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
@@ -21,28 +21,28 @@ class Divisor(Structure):
 
 
 class Map(Structure):
-    _fields_ = (("data", Pointer), *fields(c_int, "stride channels"), *fields(Divisor, "lanes vectors width height"))
+    _fields_ = (("data", Pointer), *_fields(c_int, "stride channels"), *_fields(Divisor, "lanes vectors width height"))
 
 
 class Window(Structure):
-    _fields_ = fields(c_int, "size_y size_x stride_y stride_x before_y before_x dilation")
+    _fields_ = _fields(c_int, "size_y size_x stride_y stride_x before_y before_x dilation")
 
 
 class Output(Structure):
     _fields_ = (
-        *fields(Pointer, "first second residual bias sum_steps overflow"),
-        *fields(c_int, "first_stride second_stride residual_stride split lanes rows"),
-        *fields(Divisor, "width height"),
-        *fields(c_int, "conv_width conv_height"),
-        *fields(c_float, "first_per_step second_per_step residual_step"),
+        *_fields(Pointer, "first second residual bias sum_steps overflow"),
+        *_fields(c_int, "first_stride second_stride residual_stride split lanes rows"),
+        *_fields(Divisor, "width height"),
+        *_fields(c_int, "conv_width conv_height"),
+        *_fields(c_float, "first_per_step second_per_step residual_step"),
     )
 
 
 class Filters(Structure):
     _fields_ = (
         ("data", Pointer),
-        *fields(c_int, "count pitch pieces"),
-        *fields(Divisor, "pieces_per_tap size_x per_group"),
+        *_fields(c_int, "count pitch pieces"),
+        *_fields(Divisor, "pieces_per_tap size_x per_group"),
         ("channels_per_group", c_int),
     )
 
@@ -50,23 +50,23 @@ class Filters(Structure):
 class Schedule(Structure):
     _fields_ = (
         ("next_filters", Pointer),
-        *fields(c_int, "next_bytes stages tiles steps lanes pointwise backwards"),
-        *fields(Divisor, "cluster column_tiles steps_per_tap size_x"),
+        *_fields(c_int, "next_bytes stages tiles steps lanes pointwise backwards"),
+        *_fields(Divisor, "cluster column_tiles steps_per_tap size_x"),
     )
 
 
 class Patches(Structure):
     _fields_ = (
-        *fields(Pointer, "filters first_filters first_bias"),
-        *fields(c_int, "filter_count pitch first_pitch first_before_y first_before_x width height count backwards"),
-        *fields(Divisor, "across down"),
+        *_fields(Pointer, "filters first_filters first_bias"),
+        *_fields(c_int, "filter_count pitch first_pitch first_before_y first_before_x width height count backwards"),
+        *_fields(Divisor, "across down"),
     )
 
 
 class BlockWeights(Structure):
     _fields_ = (
-        *fields(Pointer, "expand depthwise project expand_bias depthwise_bias"),
-        *fields(c_int, "expand_pitch project_pitch wide_lanes"),
+        *_fields(Pointer, "expand depthwise project expand_bias depthwise_bias"),
+        *_fields(c_int, "expand_pitch project_pitch wide_lanes"),
     )
 
 
@@ -76,18 +76,18 @@ class Pyramid(Structure):
 
 class Packed(Structure):
     _fields_ = (
-        *fields(Pointer, "words levels starts"),
-        *fields(c_int, "columns rows bits tap_step"),
-        *fields(Divisor, "words_per_column taps"),
+        *_fields(Pointer, "words levels starts"),
+        *_fields(c_int, "columns rows bits tap_step"),
+        *_fields(Divisor, "words_per_column taps"),
     )
 
 
 class Job(Structure):
     _fields_ = (
-        *fields(Pointer, "input allowed summary"),
-        *fields(c_int, "width height line_step pixel_step placed_width placed_height left top repeat_edges"),
-        *fields(c_float, "threshold nms hier_thresh"),
-        *fields(c_int, "agnostic max_detections"),
+        *_fields(Pointer, "input allowed summary"),
+        *_fields(c_int, "width height line_step pixel_step placed_width placed_height left top repeat_edges"),
+        *_fields(c_float, "threshold nms hier_thresh"),
+        *_fields(c_int, "agnostic max_detections"),
     )
 
 
@@ -95,10 +95,10 @@ class Head(Structure):
     _fields_ = (
         ("map", Map),
         ("anchors", Pointer),
-        *fields(Divisor, "slots side"),
-        *fields(c_int, "first_box lines classes entries objectness_entry scoring"),
-        *fields(c_int, "flat activated squared gaussian background"),
-        *fields(c_float, "scale_xy centre_shift least_objectness"),
+        *_fields(Divisor, "slots side"),
+        *_fields(c_int, "first_box lines classes entries objectness_entry scoring"),
+        *_fields(c_int, "flat activated squared gaussian background"),
+        *_fields(c_float, "scale_xy centre_shift least_objectness"),
     )
 
 
@@ -106,8 +106,8 @@ class Head(Structure):
 def detector_type(heads: int) -> type[Structure]:
     class Detector(Structure):
         _fields_ = (
-            *fields(Pointer, "class_map parents groups child_groups group_starts"),
-            *fields(c_int, "boxes classes input_width input_height"),
+            *_fields(Pointer, "class_map parents groups child_groups group_starts"),
+            *_fields(c_int, "boxes classes input_width input_height"),
             ("distance_power", c_float),
             ("heads", Head * heads),
         )

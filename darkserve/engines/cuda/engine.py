@@ -55,7 +55,7 @@ class CudaEngine:
         return self._loaded.workspace.size if self._loaded else 0
 
     def decodes_jpeg(self) -> bool:
-        return self.network.workspace.decodes_jpeg.result()
+        return self.network.workspace.jpeg_decoder.result() is not None
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         shapes = self.network.graph.output_shapes

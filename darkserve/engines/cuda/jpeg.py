@@ -1,19 +1,28 @@
-"""Decoding JPEGs on the GPU, into memory that the resize kernel reads.
-
-The resize turns an image upright, since the card's JPEG unit knows only some turns.
-"""
+"""Decoding JPEGs on the GPU with nvImageCodec, into memory that the resize kernel reads."""
 
 import io
 import logging
+import os
+import threading
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from darkserve.engines.cuda.nvimgcodec import Decoder, Target
 from darkserve.engines.engine import Jpeg
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def _library() -> Any:
+    os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")  # it logs errors for the formats that we do not use
+    from nvidia import nvimgcodec
+
+    return nvimgcodec
 
 
 def stored_size(jpeg: Jpeg) -> tuple[int, int]:
@@ -33,19 +42,43 @@ def upright_steps(jpeg: Jpeg) -> tuple[int, int, int]:
     return (start, across, down) if jpeg.orientation > 4 else (start, down, across)
 
 
-def decode(decoder: Decoder, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> list[bool]:
-    targets = [Target(address, *stored_size(jpeg)) for jpeg, address in zip(jpegs, addresses, strict=True)]
-    return decoder.decode([jpeg.data for jpeg in jpegs], targets, stream)
+@lru_cache(maxsize=256)
+def _target(address: int, height: int, width: int, stream: int) -> Any:
+    layout = {"shape": (height, width, 3), "typestr": "|u1", "data": (address, False), "version": 3}
+    return _library().as_image(SimpleNamespace(__cuda_array_interface__=layout), stream)
 
 
-def open_decoder(device: int, scratch: int, stream: int) -> Decoder | None:
+class JpegDecoder:
+    """The card's JPEG unit. nvJPEG's other decoder, which needs none, is no quicker than the host's, nor as exact.
+
+    The resize turns the image upright, since the unit knows only some turns.
+    """
+
+    def __init__(self, device: int) -> None:
+        library = _library()
+        self._decoder = library.Decoder(device, 1, [library.Backend(library.BackendKind.HW_GPU_ONLY)])
+        self._parameters, self._lock = library.DecodeParams(apply_exif_orientation=False), threading.Lock()
+
+    def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> list[bool]:
+        """Whether it took each file. The pixels are there once the stream has come this far."""
+        targets = [_target(address, *stored_size(jpeg), stream) for jpeg, address in zip(jpegs, addresses, strict=True)]
+        try:
+            sources = [_library().CodeStream(jpeg.data) for jpeg in jpegs]
+            with self._lock:
+                images = self._decoder.decode(sources, images=targets, params=self._parameters, cuda_stream=stream)
+        except (RuntimeError, ValueError) as error:
+            log.debug("nvImageCodec refused a batch: %s", error)
+            return [False] * len(jpegs)
+        return [image is not None for image in images]
+
+
+def open_decoder(device: int, scratch: int, stream: int) -> JpegDecoder | None:
     """None where nvImageCodec is not installed, or the card has no JPEG unit."""
-    file = io.BytesIO()
-    Image.new("RGB", (64, 64)).save(file, "JPEG")
+    sample, file = np.zeros((64, 64, 3), np.uint8), io.BytesIO()
+    Image.fromarray(sample).save(file, "JPEG")
     try:
-        decoder = Decoder(device)
-    except (ImportError, OSError) as error:
-        log.debug("JPEGs are decoded on the CPU: %s", error)
+        decoder = JpegDecoder(device)
+    except (ImportError, RuntimeError):
         return None
-    (taken,) = decoder.decode([np.frombuffer(file.getvalue(), np.uint8)], [Target(scratch, 64, 64)], stream)
-    return decoder if taken else None
+    jpeg = Jpeg(np.frombuffer(file.getvalue(), np.uint8), sample.shape, 1, sample.copy)
+    return decoder if decoder.decode([jpeg], [scratch], stream) == [True] else None

@@ -109,14 +109,14 @@ class Network:
         buckets = sorted({bucket(images) for images in range(1, max_batch + 1)}, reverse=True)
         requests = [Request(purpose, self.half, batch) for batch in buckets]
         requests += [Request(purpose, False, 1)] * (self.precision == "fp16")  # for an image that overflows
-        decoders = self.workspace.decodes_jpeg
+        decoder = self.workspace.jpeg_decoder
         self.workspace.fill_slots()
         self.tune(buckets)
         self.compile(*requests)
         for request in requests:
             with self.workspace.lock:
                 self.captured(request).upload(self.workspace.stream)
-        decoders.result()
+        decoder.result()
 
     @property
     def _addresses(self) -> tuple[int, int]:

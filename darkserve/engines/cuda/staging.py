@@ -11,7 +11,7 @@ import numpy as np
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Job
 from darkserve.engines.cuda.ends import Header
-from darkserve.engines.cuda.jpeg import decode, upright_steps
+from darkserve.engines.cuda.jpeg import upright_steps
 from darkserve.engines.cuda.workspace import COPY_THREADS, RESULT_BYTES, STAGING_BYTES, Slot, Workspace
 from darkserve.engines.engine import MAX_CANDIDATES, Boxes, Frame, Jpeg, Pixels, Placement, Precision, Selection
 from darkserve.graph.fused import round_up
@@ -84,9 +84,9 @@ class Shipment:
                 driver.copy(device + sent, outgoing.address + sent, end - sent, slot.stream)
             sent = end
         self.refused = list(jpegs)
-        if jpegs and workspace.decodes_jpeg.result() and slot.decoder:
+        if jpegs and (decoder := workspace.jpeg_decoder.result()):
             targets = [device + start for start in bounds[len(arrays) : -1]]
-            taken = decode(slot.decoder, list(jpegs.values()), targets, slot.stream.ptr)
+            taken = decoder.decode(list(jpegs.values()), targets, slot.stream.ptr)
             self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
         slot.arrived.record(slot.stream)
 

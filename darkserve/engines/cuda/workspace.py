@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.driver import Buffer, Gpu
 from darkserve.engines.cuda.ends import SCRATCH_BYTES, Header
-from darkserve.engines.cuda.jpeg import open_decoder
-from darkserve.engines.cuda.nvimgcodec import Decoder
+from darkserve.engines.cuda.jpeg import JpegDecoder, open_decoder
 from darkserve.engines.cuda.tuning import Tuner
 
 SLOTS = 3  # one being filled, one on the device, one being read
@@ -30,7 +29,6 @@ class Slot:
         self.outgoing: Buffer | None = None
         self.staged: Buffer | None = None  # on the device
         self.incoming: Buffer | None = None  # kernels write it directly
-        self.decoder: Decoder | None = None  # its own, since one decoder keeps less than half the JPEG unit busy
 
     def reserve(self, outgoing: int = 0, incoming: int = 0) -> tuple[Buffer, Buffer, Buffer]:
         if not self.outgoing or not self.staged or self.staged.size < outgoing:
@@ -55,10 +53,9 @@ class Workspace:
         self._memory: Buffer | None = None
         self._needs: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
         self._filled = False
-        self._all_slots = [Slot() for _ in range(SLOTS)]
         self._slots: LifoQueue[Slot] = LifoQueue()
-        for slot in self._all_slots:
-            self._slots.put(slot)
+        for _ in range(SLOTS):
+            self._slots.put(Slot())
 
     @property
     def size(self) -> int:
@@ -122,18 +119,15 @@ class Workspace:
             self._filled = True
 
     @cached_property
-    def decodes_jpeg(self) -> Future[bool]:
-        """Gives the slots their decoders. That is slow, so the first to ask need not wait."""
+    def jpeg_decoder(self) -> Future[JpegDecoder | None]:
+        """It is slow to start, so the first to ask need not wait."""
 
-        def start() -> bool:
+        def start() -> JpegDecoder | None:
             with self.gpu.current():
                 scratch, stream = Buffer(1 << 16), driver.new_stream()
-                for slot in self._all_slots:
-                    slot.decoder = open_decoder(self.gpu.index, scratch.address, stream.ptr)
-                    stream.synchronize()
-                    if not slot.decoder:
-                        return False
-            return True
+                decoder = open_decoder(self.gpu.index, scratch.address, stream.ptr)
+                stream.synchronize()
+            return decoder
 
         return self.copiers.submit(start)
 
