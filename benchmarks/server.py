@@ -4,9 +4,10 @@
     python -m benchmarks.server --rows rate,single --serve-flags "--workers 12"
 
 rate      the small model's rate and latency        single    its latency for one client
-overload  three times that rate                     peer      the same load on benchmarks/plain_server.py
-large     the large model, against `bench`          return    the large model, back from its shadow buffer
+overload  three times that rate                     sink      the same, with the excess sent to benchmarks/sink.py
+large     the large model, then its overload        return    the large model, back from its shadow buffer
 many      20 small models where 5 fit               soak      memory, over many requests and reloads
+peer      the small model on benchmarks/plain_server.py
 
 Each row prints one line of JSON when it ends. A row that fails or runs out of time says so, and the rest go on.
 """
@@ -58,7 +59,7 @@ class Bench:
         self.image = self.image_file.read_bytes()
         self._kept = ExitStack()  # the last server, since neighbouring rows often want the same one
         self._kept_server: tuple[tuple[object, ...], Server] | None = None
-        self._best_rate = 0.0
+        self._rates: list[Figures] = []
 
     def model(self, which: str) -> Path:
         """A folder with the `small` or `large` cfg, and weights that give the image a few boxes."""
@@ -128,25 +129,40 @@ class Bench:
     def rate(self) -> Figures:
         server = self.serve(self.model("small"))
         self.load(server, max(self.flags.connections), 1)
-        runs = [self.watched_load(server, connections) for connections in self.flags.connections]
-        self._best_rate = max(run["requests_per_s"] for run in runs)
-        return {"jpeg_bytes": len(self.image), "boxes": self.boxes(server), "runs": runs}
+        self._rates = [self.watched_load(server, connections) for connections in self.flags.connections]
+        return {"jpeg_bytes": len(self.image), "boxes": self.boxes(server), "runs": self._rates}
+
+    def best_run(self) -> Figures:
+        return max(self._rates or self.rate()["runs"], key=lambda run: run["requests_per_s"])
 
     def single(self) -> Figures:
         server = self.serve(self.model("small"))
         self.load(server, 1, 1)
         return self.watched_load(server, 1)
 
-    def overload(self) -> Figures:
+    def overloaded(self, server: Server, best: float) -> Figures:
         """wrk waits for replies, so pauses set the rate. A queue's worth of connections wait, and the rest pause."""
-        if not self._best_rate:
-            self.rate()
-        server, pause_ms = self.serve(self.model("small")), 1000 * QUEUE_SIZE / self._best_rate
-        run = self.watched_load(server, int(4.4 * QUEUE_SIZE), pause_ms)  # refusals take time too, so 4 would be short
+        connections = int(4.6 * QUEUE_SIZE)  # refusals take time too, so 4 would be short of three times the rate
+        run = self.watched_load(server, connections, 1000 * QUEUE_SIZE / best)
         return run | {
-            "offered_over_best": round(run["replies"] / self.flags.seconds / self._best_rate, 2),
-            "share_of_best": round(run["requests_per_s"] / self._best_rate, 3),
+            "offered_over_best": round(run["replies"] / self.flags.seconds / best, 2),
+            "share_of_best": round(run["requests_per_s"] / best, 3),
         }
+
+    def overload(self) -> Figures:
+        best = self.best_run()
+        return self.overloaded(self.serve(self.model("small")), best["requests_per_s"])
+
+    def sink(self) -> Figures:
+        """The most that any way of refusing could keep, with wrk on the same cores."""
+        best, seconds = self.best_run(), self.flags.seconds
+        server, rate = self.serve(self.model("small")), best["requests_per_s"]
+        with started([sys.executable, "-m", "benchmarks.sink"]) as sink, ThreadPoolExecutor(1) as thread:
+            sink.wait_for(lambda: sink.call("/"))
+            excess = thread.submit(self.load, sink, int(2.3 * QUEUE_SIZE), seconds, 1000 * QUEUE_SIZE / rate)
+            run = self.load(server, best["connections"])
+            offered = (run["replies"] + excess.result()["replies"]) / seconds
+        return {"offered_over_best": round(offered / rate, 2), "share_of_best": round(run["requests_per_s"] / rate, 3)}
 
     def peer(self) -> Figures:
         self.stop()
@@ -174,7 +190,7 @@ class Bench:
         self.load(server, CONNECTIONS, 1)
         run = self.watched_load(server, CONNECTIONS)
         shares = {"bench_images_per_s": round(alone, 1), "share_of_bench": round(run["requests_per_s"] / alone, 3)}
-        return run | shares | {"boxes": self.boxes(server)}
+        return run | shares | {"boxes": self.boxes(server), "overload": self.overloaded(server, run["requests_per_s"])}
 
     def return_(self) -> Figures:
         """Four copies asked for in turn. A returned copy has no fp32 master, so three fit where one did at first."""
@@ -275,6 +291,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
     "rate": Bench.rate,
     "single": Bench.single,
     "overload": Bench.overload,
+    "sink": Bench.sink,
     "large": Bench.large,
     "return": Bench.return_,
     "many": Bench.many,
@@ -308,7 +325,7 @@ def parse_flags() -> argparse.Namespace:
         ("--small", str, "yolov4-tiny", "a cfg or a shipped name"),
         ("--large", str, "yolov4", "a cfg or a shipped name"),
         ("--image", Path, None, "a photo, in place of bench's sample"),
-        ("--seconds", int, 8, "of each load"),
+        ("--seconds", int, 6, "of each load"),
         ("--connections", numbers, "64,128,192", "for the rate; the peer takes the largest"),
         ("--peer-workers", numbers, "8,16,24", "the counts to try"),
         ("--soak-requests", int, 200_000, "at least"),

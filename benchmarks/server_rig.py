@@ -113,7 +113,7 @@ def wrk(
     program: str, server: Server, image: Path, connections: int, seconds: int, pause_ms: float = 0
 ) -> dict[str, Any]:
     """Each connection posts, waits for the reply, and pauses for `pause_ms` on average."""
-    script = image.with_name("post.lua")
+    script = image.with_name(f"post-{server.port}.lua")
     script.write_text(_WRK_SCRIPT)
     threads = min(connections, 4 if pause_ms else 2)  # two cannot offer an overload
     command = [program, f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
