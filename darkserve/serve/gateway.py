@@ -19,14 +19,14 @@ from darkserve.jpeg import for_device
 from darkserve.options import DetectOptions, parse_count, suggestion
 from darkserve.results import Result
 from darkserve.serve.decoding import decode
-from darkserve.serve.errors import DeadlineError, DeadlyError, NotReadyError, OverloadedError, UnknownModelError
+from darkserve.serve.errors import DeadlineError, DeadlyError, NotReadyError, UnknownModelError
 from darkserve.serve.heap import trim_heap
 from darkserve.serve.link import Link
 from darkserve.serve.messages import Card, Job, Version
 from darkserve.serve.settings import cores
 from darkserve.serve.shared import Progress
 from darkserve.serve.streak import Streak
-from darkserve.serve.ticket import QUEUE_FULL, Ticket, accounts
+from darkserve.serve.ticket import Ticket, accounts
 from darkserve.serve.wiring import QUEUES, Wiring
 
 T = TypeVar("T")
@@ -123,11 +123,10 @@ class Gateway:
     def _queue_of(self, name: str) -> int:
         return list(self.cards).index(name) % QUEUES
 
-    def refuse_if_full(self, model: str | None) -> None:
+    def is_full(self, model: str | None) -> bool:
         """What `ask` would find, for one who has not yet read the image."""
         name = model or self.default_model or ""
-        if name in self.cards and self._wiring.queues.total(self._queue_of(name)) >= self.settings.queue_size:
-            raise OverloadedError(QUEUE_FULL)
+        return name in self.cards and self._wiring.queues.total(self._queue_of(name)) >= self.settings.queue_size
 
     async def ask(self, question: Question, ticket: Ticket, client_left: Callable[[], Awaitable[object]]) -> Reply:
         self._asked.set()

@@ -1,5 +1,7 @@
 """Batching, overload and limits. The rigged engine holds still while a test fills the queue."""
 
+import http.client
+import socket
 import struct
 import time
 import zlib
@@ -94,6 +96,48 @@ def test_a_full_queue_answers_429_and_leaves_other_models_their_turn(server):
             server.wait_until_queued(13)
         assert all(future.result().status_code == 200 for future in futures)
     assert server.batches()[2:] == [(64, 4), (128, 1), (64, 4), (64, 2)]
+
+
+def posting(*headers, target="/detect", body=RED):
+    lines = [f"POST {target} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
+
+
+def read_reply(file):
+    status, headers = int(file.readline().split()[1]), dict(http.client.parse_headers(file))
+    return status, headers, file.read(int(headers["content-length"]))
+
+
+def test_refusals_leave_a_connection_in_step(models):
+    key, named = "Authorization: Bearer k", "X-Request-ID: mine"
+    with (
+        Server(*models, "--queue-size", 1, rigged=True, env={"DARKSERVE_API_KEY": "k"}) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as connection,
+        connection.makefile("rb") as replies,
+    ):
+        server.client.headers["Authorization"] = "Bearer k"
+
+        def exchange(*requests):
+            connection.sendall(b"".join(requests))
+            return [read_reply(replies) for _ in requests]
+
+        with server.stalled(lanes=1):
+            # The escaped path takes the long way, through the application.
+            short, long = exchange(posting(key, named, body=bytes(500_000)), posting(key, named, target="/%64etect"))
+            assert short[1].pop("date")
+            assert long[1].pop("date")
+            assert short == long
+            assert (short[0], short[1]["x-request-id"]) == (429, "mine")
+            pipelined = posting(key, target="/detect?model=quiet"), posting(key), posting(), posting(key)
+            assert [status for status, _, _ in exchange(*pipelined)] == [200, 429, 401, 429]
+            assert [exchange(request)[0][0] for request in (posting(), posting(key))] == [401, 429]
+        until(lambda: server.metric("queue_depth") == 0)
+        assert exchange(posting(key))[0][0] == 200
+        assert server.metric("requests_total", route="/detect", status="429") == 5
+        assert server.log.count("[mine] POST /detect 429 overloaded") == 2
+        with server.stalled(lanes=1):
+            assert exchange(posting(key, "Connection: close"))[0][0] == 429
+            assert replies.read() == b""
 
 
 def test_a_bad_request_in_a_batch_fails_alone(server):
