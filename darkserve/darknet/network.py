@@ -127,7 +127,9 @@ def _lower(cfg: Cfg, input_shape: Shape, arrays: Arrays | None) -> Network:
         flops = sum(node.op.flops(node.shape) for node in net.builder.nodes[first_node:])
         shapes = net.shape(net.values[source]), net.shape(value)
         layers.append(Layer(section.layer, section.name, net.description, *shapes, flops))
-    return Network(_finish(net), tuple(layers), tuple(net.records))
+    graph = _finish(net)
+    net.values.clear()  # a deferred value refers back to `net`, and that cycle would keep the weights alive
+    return Network(graph, tuple(layers), tuple(net.records))
 
 
 def _finish(net: Lowering) -> Graph:

@@ -284,3 +284,15 @@ def test_a_catalogue_name_is_pulled_but_a_cfg_of_ones_own_is_not(detector_cfg, t
 def test_a_graph_in_memory_is_a_model(detector_cfg, device):
     graph = read_network(detector_cfg, detector_cfg.with_suffix(".weights")).graph
     assert darkserve.Model(runner_of_graph(graph, "memory", device=device)).detect(scene()).labels == ["0"]
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_closing_frees_the_weights_without_the_garbage_collector(detector_cfg, device):
+    gc.disable()
+    try:
+        with darkserve.load(detector_cfg, device=device) as model:
+            weights = weakref.ref(model._runner.graph.nodes[1].op.weights)
+            model.detect(scene())
+        assert weights() is None
+    finally:
+        gc.enable()
