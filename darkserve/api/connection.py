@@ -17,7 +17,7 @@ _REPLY = envelope.error_reply("/detect", _FULL)
 
 
 class Connection(HttpToolsProtocol):
-    """Gives the 429 that `Envelope` would, for a third of the time that ASGI takes. That time is the answers'."""
+    """Gives the 429 that `Envelope` would, with no task and in one write, which leaves more cores for the answers."""
 
     def __init__(self, gateway: Gateway, **arguments: Any) -> None:
         super().__init__(**arguments)
