@@ -23,6 +23,11 @@ class Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._gateway, self._refused = gateway, False
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.timeout_keep_alive_task:  # uvicorn leaves it after a reset, and it keeps all of this until it is due
+            self.timeout_keep_alive_task.cancel()
+
     def on_headers_complete(self) -> None:
         path, _, query = self.url.partition(b"?")
         route, headers = _ROUTES.get(path, ""), dict(self.headers)
