@@ -11,8 +11,8 @@ LEAST_WORKERS = 3  # fewer tell of a small machine, or of a container's CPU quot
 class Streak:
     """True while lone requests follow each other closely.
 
-    A core that has slept is slow to wake and has lost its caches, which doubles the time of such a request. So during
-    a streak its worker and its engine poll their sockets. That keeps two cores busy.
+    A core that has slept is slow to wake and has lost its caches, which such a request pays for at every step. So
+    during a streak its worker and its engine poll their sockets. That keeps two cores busy.
     """
 
     def __init__(self, settings: Settings) -> None:
