@@ -1,5 +1,6 @@
-"""uvicorn's HTTP connection, with a short cut for the commonest reply of an overload."""
+"""uvicorn's HTTP connection, with a short cut for the commonest reply of an overload, and never idle for good."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -22,6 +23,14 @@ class Connection(HttpToolsProtocol):
     def __init__(self, gateway: Gateway, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._gateway, self._refused = gateway, False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_silence()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time_silence()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -49,12 +58,23 @@ class Connection(HttpToolsProtocol):
         if not self._refused:
             super().on_message_complete()
 
+    @property
+    def _owes_no_reply(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _time_silence(self) -> None:
+        """uvicorn starts this timer only as a reply ends, and any later byte stops it, such as a refused body's."""
+        if self._owes_no_reply:
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+
     def _needs_only_a_write(self) -> bool:
         parser = self.parser
         return (
             (parser.get_method(), parser.get_http_version(), parser.should_keep_alive()) == (b"POST", "1.1", True)
             and not (self.expect_100_continue or parser.should_upgrade() or self.flow.write_paused)
-            and (self.cycle is None or self.cycle.response_complete)  # or this reply would overtake an earlier one
+            and self._owes_no_reply  # or this reply would overtake an earlier one
         )
 
     def _refuse(self, route: str, request_id: str) -> None:
