@@ -28,28 +28,27 @@ def _whole_pages(size: int) -> int:
 class Arena:
     """Where one HTTP worker lays images for the engines to read. Only that worker allocates."""
 
-    HEADER = 64  # before each block, for its Progress
-
     def __init__(self, size: int, kept: int = 0) -> None:
         """Free pages stay ready for use in the first `kept` bytes, until `trim`. The rest go back to the system."""
         size, self._kept = _whole_pages(size), _whole_pages(kept)
         self.memory = mmap.mmap(-1, size)
+        # One for each page, and apart from the images: an engine may still mark the block of a worker that has died.
+        self._progress = mmap.mmap(-1, size // mmap.PAGESIZE)
         self._gaps = [(0, size)]  # (start, end), in order
         self._ends: dict[int, int] = {}
 
     def allocate(self, size: int) -> int | None:
         """The offset of a block of `size` bytes: the lowest, so that the same few pages are used again and again."""
-        size = _whole_pages(size + self.HEADER)
+        size = _whole_pages(max(size, 1))
         for index, (start, end) in enumerate(self._gaps):
             if end - start >= size:
                 self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
                 self._ends[start] = start + size
-                self.mark(start + self.HEADER, Progress.WAITING)
-                return start + self.HEADER
+                self.mark(start, Progress.WAITING)
+                return start
         return None
 
-    def free(self, offset: int) -> None:
-        start = offset - self.HEADER
+    def free(self, start: int) -> None:
         end = self._ends.pop(start)
         self._return_pages(max(start, self._kept), end)
         index = bisect.bisect(self._gaps, (start, end))
@@ -72,10 +71,10 @@ class Arena:
         return np.ndarray(shape, np.uint8, self.memory, offset)
 
     def mark(self, offset: int, progress: Progress) -> None:
-        self.memory[offset - 1] = progress
+        self._progress[offset // mmap.PAGESIZE] = progress
 
     def progress(self, offset: int) -> Progress:
-        return Progress(self.memory[offset - 1])
+        return Progress(self._progress[offset // mmap.PAGESIZE])
 
 
 class Ledger:

@@ -24,8 +24,8 @@ class Ticket:
         self._holders = 1
         self._bytes = 0
         self._queue: int | None = None
-        self.offset = 0  # of its block; 0 for none
-        self._block_bytes = 0
+        self.offset = 0  # of its block
+        self._block_bytes: int | None = None
 
     def take(self, size: int) -> None:
         limit = self._wiring.settings.request_memory
@@ -62,10 +62,10 @@ class Ticket:
         return self._arena.array(offset, shape)
 
     def _free_block(self) -> None:
-        if self.offset:
+        if self._block_bytes is not None:
             self._arena.free(self.offset)
             self.give_back(self._block_bytes)
-            self.offset = 0
+            self._block_bytes = None
 
     def hold(self) -> None:
         with accounts:

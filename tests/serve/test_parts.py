@@ -22,7 +22,7 @@ from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.messages import Answer, Cancel, Job, Unpacker, Update, pack
 from darkserve.serve.processes import warn_if_open
 from darkserve.serve.shadows import Shadows
-from darkserve.serve.shared import Arena, Ledger
+from darkserve.serve.shared import Arena, Ledger, Progress
 from darkserve.serve.ticket import Ticket
 from tests.networks import encoded
 
@@ -44,7 +44,7 @@ def test_blocks_never_overlap_and_all_the_room_comes_back(steps):
     for offset, length, number in blocks:
         assert (arena.array(offset, (length,)) == number).all()
         arena.free(offset)
-    assert arena.allocate(size - Arena.HEADER) is not None
+    assert arena.allocate(size) is not None
 
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_REMOVE"), reason="needs Linux")
@@ -61,6 +61,19 @@ def test_free_pages_go_back_to_the_system():
     arena.free(freed)
     arena.trim()
     assert (arena.memory[in_use], arena.memory[freed]) == (7, 0)
+
+
+def test_a_late_mark_leaves_the_next_image_whole():
+    arena = Arena(4 * mmap.PAGESIZE)
+    old = [arena.allocate(10) for _ in range(3)]
+    for offset in old:
+        arena.free(offset)
+    image = arena.array(arena.allocate(3 * mmap.PAGESIZE), (3 * mmap.PAGESIZE,))
+    image[...] = 7
+    for offset, progress in zip(old, Progress, strict=True):
+        arena.mark(offset, progress)
+    assert (image == 7).all()
+    assert list(map(arena.progress, old)) == list(Progress)
 
 
 def wiring(memory=10**6):
