@@ -46,10 +46,12 @@ class Batcher:
     def run_lane(self) -> None:
         """Runs until the device fails."""
         while True:
-            with self._listening:
-                batch = self._listen_for_shared_batch()
-                with self._finished:
-                    self._running += 1
+            # Kept after a failure, or the other lane would run the next suspect on a lost device, and get it blamed.
+            self._listening.acquire()
+            batch = self._listen_for_shared_batch()
+            with self._finished:
+                self._running += 1
+            self._listening.release()
             self._run(batch, Progress.IN_BATCH)
             with self._finished:
                 self._running -= 1
@@ -139,6 +141,8 @@ class Batcher:
             self._metrics.batch_size(runner.name).observe(len(work))
             for (peer, job), result in zip(entries, results, strict=True):
                 answers.append((peer, Answer(job.id, result, started, finished)))
+        for peer, job in batch.entries:  # a death from here on may lose their answers, but is not their doing
+            peer.arena.mark(job.offset, Progress.WAITING)
         _reply(answers)
         self._store.release(batch.model)
 

@@ -2,7 +2,7 @@
 
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
 RIG_BATCH and RIG_MODELS say how many images and models its memory holds. With RIG_STREAK it takes JPEGs, and a
-streak allows that many seconds between requests.
+streak allows that many seconds between requests. While $TMPDIR/mute exists, it is killed in place of each reply.
 """
 
 import os
@@ -38,6 +38,7 @@ def wait_at(gate):
 
 
 RESIDENT = set()
+LOST = threading.Event()  # as with CUDA, every later call fails too
 
 
 class RiggedEngine(ReferenceEngine):
@@ -86,6 +87,8 @@ class RiggedEngine(ReferenceEngine):
             if "crashes" in cues:
                 os.kill(os.getpid(), signal.SIGKILL)
             if "loses the device" in cues:
+                LOST.set()
+            if LOST.is_set():
                 raise DeviceError("an illegal memory access was encountered")
             if "meets a bug" in cues:
                 raise RuntimeError("the secret cause")
@@ -96,14 +99,24 @@ class RiggedEngine(ReferenceEngine):
 
 def main():
     from darkserve import cli
-    from darkserve.serve import device, link, source, streak
+    from darkserve.serve import batcher, device, hub, link, source, streak
 
-    send = link.Link._send
+    send, reply, hang_up = link.Link._send, batcher._reply, hub.Hub.hang_up
 
     def send_and_note(self, message):
         send(self, message)
         note("sent" if isinstance(message, link.Job) else "cancelled")
 
+    def reply_unless_mute(answers):
+        if Path(os.environ["TMPDIR"], "mute").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        reply(answers)
+
+    def hang_up_late(self):
+        time.sleep(0.2)  # time for the other lane to do what it should not
+        hang_up(self)
+
+    batcher._reply, hub.Hub.hang_up = reply_unless_mute, hang_up_late
     link.Link._send, source.open_engine, device.choose_device = send_and_note, RiggedEngine, str
     if "RIG_STREAK" in os.environ:
         streak.GAP_SECONDS, streak.LEAST_WORKERS = float(os.environ["RIG_STREAK"]), 0

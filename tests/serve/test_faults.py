@@ -55,13 +55,16 @@ def test_a_killed_engine_fails_its_requests_and_comes_back(detector_cfg):
         assert server.metric("request_bytes") == server.metric("queue_depth") == 0
 
 
+@pytest.mark.parametrize("workers", [1, 2])  # only one keeps the order of the requests
 @pytest.mark.parametrize("cue", ["crashes", "loses the device"])
-def test_a_request_that_kills_the_engine_twice_is_not_tried_again(detector_cfg, cue):
-    with Server(detector_cfg, workers=2, rigged=True) as server:
+def test_a_request_that_kills_the_engine_twice_is_not_tried_again(detector_cfg, cue, workers):
+    with Server(detector_cfg, workers=workers, rigged=True) as server:
         sent = 0
         for life in 1, 2:
             with server.stalled():  # the bystander is next to it in the queue both times
-                deadly, bystander = server.detect_soon(image_that(cue)), server.detect_soon()
+                deadly = server.detect_soon(image_that(cue))
+                server.wait_until_queued(sent + 3)
+                bystander = server.detect_soon()
                 server.wait_until_queued(sent := sent + 4)
             assert refusal(deadly.result()) == (503, "not_ready")
             assert bystander.result().status_code in ((503,) if life == 1 else (200, 503))
@@ -73,6 +76,16 @@ def test_a_request_that_kills_the_engine_twice_is_not_tried_again(detector_cfg, 
             assert refusal(server.detect(image_that(cue))) == (500, "internal")
         assert labels(server.detect()) == ["red"]
         assert len(server.engines) == 3
+
+
+def test_a_request_that_had_finished_is_not_blamed_for_a_death(detector_cfg):
+    with Server(detector_cfg, workers=1, rigged=True) as server:
+        (server.folder / "mute").touch()
+        for life in 1, 2:
+            assert refusal(server.detect()) == (503, "not_ready")
+            wait_for_engine(server, life + 1)
+        (server.folder / "mute").unlink()
+        assert labels(server.detect()) == ["red"]
 
 
 def test_one_process_starts_afresh_when_the_device_is_lost(detector_cfg):
