@@ -1,28 +1,41 @@
-"""uvicorn's HTTP connection, with a short cut for the commonest reply of an overload, and never idle for good."""
+"""uvicorn's HTTP connection, with a short cut for raw uploads, and never idle for good."""
 
 import asyncio
-import time
+from functools import partial
 from typing import Any
 
+import httptools
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from darkserve.api import envelope
+from darkserve.api.intake import ON_LOOP_BYTES
 from darkserve.api.replies import failure_of
+from darkserve.api.upload import Upload
 from darkserve.serve.errors import OverloadedError
 from darkserve.serve.gateway import Gateway
-from darkserve.serve.ticket import QUEUE_FULL
+from darkserve.serve.ticket import QUEUE_FULL, Ticket
+
+HELD_SECONDS = 0.05  # a slower body goes the long way, where it is counted and timed as it arrives
 
 _ROUTES = {route.encode(): route for route in envelope.IMAGE_ROUTES}
 _FULL = failure_of(OverloadedError(QUEUE_FULL), "")
-_REPLY = envelope.error_reply("/detect", _FULL)
+_REFUSAL = envelope.error_reply("/detect", _FULL)
+_STATUS_LINES = {200: b"HTTP/1.1 200 OK", 429: b"HTTP/1.1 429 Too Many Requests"}
 
 
 class Connection(HttpToolsProtocol):
-    """Gives the 429 that `Envelope` would, with no task and in one write, which leaves more cores for the answers."""
+    """Keeps a small raw upload from uvicorn until it is whole. Then it is queued or refused at once.
+
+    With a small network the host's cores set the rate, and what the workers use is lost to the engine.
+    """
 
     def __init__(self, gateway: Gateway, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._gateway, self._refused = gateway, False
+        self._held: Upload | None = None
+        self._held_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -30,32 +43,43 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        self._time_silence()
+        if not self._held:
+            self._time_silence()
+        elif not self._held_timer:
+            self._held_timer = self.loop.call_later(HELD_SECONDS, self._hand_over)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._hand_over()
         super().connection_lost(exc)
         if self.timeout_keep_alive_task:  # uvicorn leaves it after a reset, and it keeps all of this until it is due
             self.timeout_keep_alive_task.cancel()
 
+    def shutdown(self) -> None:
+        self._hand_over()
+        super().shutdown()
+
     def on_headers_complete(self) -> None:
-        path, _, query = self.url.partition(b"?")
-        route, headers = _ROUTES.get(path, ""), dict(self.headers)
-        self._refused = (
-            envelope.meets_full_queue(self._gateway, route, query, headers)
-            and envelope.has_key(self._gateway, headers)
-            and self._needs_only_a_write()
-        )
-        if self._refused:
-            self._refuse(route, envelope.request_id_of(headers))
-        else:
-            super().on_headers_complete()
+        url, headers, gateway = httptools.parse_url(self.url), dict(self.headers), self._gateway
+        route, self._refused = _ROUTES.get(url.path), False
+        if route and envelope.is_raw(headers) and envelope.has_key(gateway, headers) and self._needs_only_a_write():
+            upload = Upload(gateway, route, url.query or b"", headers)
+            if gateway.is_full(upload.model):
+                return self._refuse(upload)
+            if 0 < int(headers.get(b"content-length", 0)) <= min(ON_LOOP_BYTES, gateway.settings.max_body):
+                self._held = upload
+                return None
+        return super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if not self._refused:
+        if self._held:
+            self._held.chunks.append(body)
+        elif not self._refused:
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._refused:
+        if upload := self._let_go():
+            self._admit(upload)
+        elif not self._refused:
             super().on_message_complete()
 
     @property
@@ -77,9 +101,47 @@ class Connection(HttpToolsProtocol):
             and self._owes_no_reply  # or this reply would overtake an earlier one
         )
 
-    def _refuse(self, route: str, request_id: str) -> None:
-        started = time.monotonic()
-        headers = [*self.server_state.default_headers, *_REPLY.raw_headers, (b"x-request-id", request_id.encode())]
-        lines = [b"HTTP/1.1 429 Too Many Requests", *map(b": ".join, headers), b"", _REPLY.body]
-        self.transport.write(b"\r\n".join(lines))
-        envelope.record(self._gateway, envelope.Outcome(request_id, "POST", route, route, 429, _FULL.code), started)
+    def _let_go(self) -> Upload | None:
+        if self._held_timer:
+            self._held_timer.cancel()
+        upload, self._held, self._held_timer = self._held, None, None
+        return upload
+
+    def _hand_over(self) -> None:
+        if upload := self._let_go():
+            self.scope["state"]["started"] = upload.started
+            super().on_headers_complete()
+            super().on_body(b"".join(upload.chunks))
+
+    def _admit(self, upload: Upload) -> None:
+        """Its place is taken here: by the time that a task runs, the other workers would have filled it."""
+        try:
+            ticket = self._gateway.queued_ticket(upload.model)
+        except OverloadedError:
+            return self._refuse(upload)
+        # uvicorn runs it as any other request, and so keeps the order of replies and waits for it at a stop.
+        app, self.app = self.app, partial(self._answer, upload, ticket)
+        super().on_headers_complete()
+        self.app = app
+
+    async def _answer(self, upload: Upload, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
+        reply, code = await upload.answer(ticket, receive)
+        latest = self.cycle.scope is scope and self.cycle.keep_alive
+        if latest and not (code or self.flow.write_paused or self.transport.is_closing()):
+            self._write(reply, upload)  # `send` would write the headers and the body apart
+            self.cycle.response_started = self.cycle.response_complete = True
+            self.on_response_complete()
+        else:
+            reply.headers["x-request-id"] = upload.request_id
+            await reply(scope, receive, send)
+        upload.record(reply.status_code, code)
+
+    def _refuse(self, upload: Upload) -> None:
+        self._refused = True
+        self._write(_REFUSAL, upload)
+        upload.record(_FULL.status, _FULL.code)
+
+    def _write(self, reply: Response, upload: Upload) -> None:
+        request_id = b"x-request-id", upload.request_id.encode()
+        headers = map(b": ".join, (*self.server_state.default_headers, *reply.raw_headers, request_id))
+        self.transport.write(b"\r\n".join((_STATUS_LINES[reply.status_code], *headers, b"", reply.body)))

@@ -45,7 +45,8 @@ class Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, method, path, headers = time.monotonic(), scope["method"], scope["path"], dict(scope["headers"])
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        started = scope.setdefault("state", {}).get("started") or time.monotonic()  # `Connection` may have held it
         request_id, status, code = request_id_of(headers), 0, ""
 
         async def send_with_id(message: Message) -> None:
@@ -63,10 +64,8 @@ class Envelope:
             else:
                 await self._app(scope, receive, send_with_id)
         except Exception as error:
-            failure = failure_of(error, request_id)
+            failure = logged_failure(error, request_id, method, path)
             code = failure.code
-            if failure.status == 500:
-                log.error("%s %s failed", method, path, exc_info=error, extra={"request_id": request_id})
             if status:
                 raise
             await error_reply(path, failure)(scope, receive, send_with_id)
@@ -76,12 +75,14 @@ class Envelope:
 
     def _admit(self, scope: Scope, headers: Headers) -> None:
         path, authorized = scope["path"], has_key(self._gateway, headers)
-        scope.setdefault("state", {})["authorized"] = authorized
+        scope["state"]["authorized"] = authorized
         # DeepStack's clients send the key in the form, so its routes check it themselves.
         if not (authorized or path in _OPEN or path.startswith(("/static/", deepstack.PREFIX))):
             raise UnauthorizedError("This server needs its key, in the header Authorization: Bearer KEY")
-        if meets_full_queue(self._gateway, path, scope["query_string"], headers):
-            raise OverloadedError(QUEUE_FULL)
+        if path in IMAGE_ROUTES and is_raw(headers):  # refusing it unread keeps an overload cheap
+            query = scope["query_string"]
+            if self._gateway.is_full(QueryParams(query).get("model") if query else None):
+                raise OverloadedError(QUEUE_FULL)
 
 
 def request_id_of(headers: Headers) -> str:
@@ -94,11 +95,16 @@ def has_key(gateway: Gateway, headers: Headers) -> bool:
     return key_fits(offered.strip() if scheme.lower() == b"bearer" else b"", gateway.settings.api_key)
 
 
-def meets_full_queue(gateway: Gateway, path: str, query: bytes, headers: Headers) -> bool:
-    """Only a form can name its model in the body. Refusing the rest unread keeps an overload cheap."""
-    if path not in IMAGE_ROUTES or b"multipart" in headers.get(b"content-type", b"").lower():
-        return False
-    return gateway.is_full(QueryParams(query).get("model") if b"model" in query else None)
+def is_raw(headers: Headers) -> bool:
+    """Only a form can name its model in the body."""
+    return b"multipart" not in headers.get(b"content-type", b"").lower()
+
+
+def logged_failure(error: Exception, request_id: str, method: str, path: str) -> Failure:
+    failure = failure_of(error, request_id)
+    if failure.status == 500:
+        log.error("%s %s failed", method, path, exc_info=error, extra={"request_id": request_id})
+    return failure
 
 
 def error_reply(path: str, failure: Failure) -> Response:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.types import Receive
 
 from darkserve.api import schema
 from darkserve.api.intake import Part, gateway_of, merge_fields, read_parts
@@ -18,13 +19,15 @@ from darkserve.options import refusal
 from darkserve.results import Detections, reply_fields
 from darkserve.serve.decoding import SCRATCH_PER_PIXEL
 from darkserve.serve.errors import NotReadyError
-from darkserve.serve.gateway import Question, Reply
+from darkserve.serve.gateway import Gateway, Question, Reply
 from darkserve.serve.messages import Card
 from darkserve.serve.ticket import Ticket
 
 router = APIRouter(tags=["darkserve"])
 
 IMAGE_FIELDS = ("image", "file")
+
+Fields = dict[str, str]
 
 
 def error_body(failure: Failure) -> object:
@@ -36,17 +39,7 @@ async def detect(request: Request) -> Response:
     """Find the objects in an image: the raw body, or the multipart field `image` or `file`."""
     gateway = gateway_of(request)
     with gateway.ticket() as ticket:
-        image, fields = await _read(request, ticket)
-        if (form := fields.pop("format", "json")) not in schema.FORMATS:
-            raise refusal("format", "json, darknet or jpeg", form)
-        question = Question("detect", fields.pop("model", None), image.data, fields)
-        reply = await gateway.ask(question, ticket, request.receive)
-        assert isinstance(reply.result, Detections)
-        if form == "darknet":
-            return Response(result_json(reply.result, image.filename or ""), media_type="application/json")
-        if form == "jpeg":
-            return Response(await gateway.in_thread(ticket, _drawn, reply, ticket), media_type="image/jpeg")
-    return json_reply({**reply_fields(reply.result), "timing_ms": reply.timing_ms})
+        return await detection(gateway, ticket, *await _read(request, ticket), request.receive)
 
 
 @router.post("/classify", openapi_extra=schema.CLASSIFY)
@@ -54,15 +47,29 @@ async def classify(request: Request) -> Response:
     """The likeliest classes of an image, sent as to `/detect`."""
     gateway = gateway_of(request)
     with gateway.ticket() as ticket:
-        image, fields = await _read(request, ticket)
-        if (form := fields.pop("format", "json")) != "json":
-            raise refusal("format", "json for a classifier", form)
-        question = Question("classify", fields.pop("model", None), image.data, fields)
-        reply = await gateway.ask(question, ticket, request.receive)
+        return await classification(gateway, ticket, *await _read(request, ticket), request.receive)
+
+
+async def detection(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
+    if (form := fields.pop("format", "json")) not in schema.FORMATS:
+        raise refusal("format", "json, darknet or jpeg", form)
+    reply = await gateway.ask(Question("detect", fields.pop("model", None), image.data, fields), ticket, receive)
+    assert isinstance(reply.result, Detections)
+    if form == "darknet":
+        return Response(result_json(reply.result, image.filename or ""), media_type="application/json")
+    if form == "jpeg":
+        return Response(await gateway.in_thread(ticket, _drawn, reply, ticket), media_type="image/jpeg")
     return json_reply({**reply_fields(reply.result), "timing_ms": reply.timing_ms})
 
 
-async def _read(request: Request, ticket: Ticket) -> tuple[Part, dict[str, str]]:
+async def classification(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
+    if (form := fields.pop("format", "json")) != "json":
+        raise refusal("format", "json for a classifier", form)
+    reply = await gateway.ask(Question("classify", fields.pop("model", None), image.data, fields), ticket, receive)
+    return json_reply({**reply_fields(reply.result), "timing_ms": reply.timing_ms})
+
+
+async def _read(request: Request, ticket: Ticket) -> tuple[Part, Fields]:
     parts = await read_parts(request, ticket)
     if isinstance(parts, bytes):
         parts = [Part("image", None, parts)]

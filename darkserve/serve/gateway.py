@@ -27,7 +27,7 @@ from darkserve.serve.settings import cores
 from darkserve.serve.shared import Progress
 from darkserve.serve.streak import Streak
 from darkserve.serve.ticket import Ticket, accounts
-from darkserve.serve.wiring import QUEUES, Wiring
+from darkserve.serve.wiring import Wiring
 
 T = TypeVar("T")
 
@@ -98,7 +98,10 @@ class Gateway:
         return self._best_link().cards
 
     def _best_link(self) -> Link:
-        return next((link for link in self._links if link.state.ready), self._links[0])
+        for link in self._links:
+            if link.state.ready:
+                return link
+        return self._links[0]
 
     def ticket(self) -> Ticket:
         return Ticket(self._wiring, self._worker)
@@ -120,13 +123,26 @@ class Gateway:
         hint = suggestion(name, link.cards) or f" This server has {known}"
         raise UnknownModelError(f"There is no model {reprlib.repr(name)}.{hint}")
 
-    def _queue_of(self, name: str) -> int:
-        return list(self.cards).index(name) % QUEUES
+    def _queue_of(self, model: str | None) -> int | None:
+        link = self._best_link()
+        return link.queues.get(model or link.state.default or "")
+
+    def _depth(self, model: str | None) -> int:
+        return 0 if (queue := self._queue_of(model)) is None else self._wiring.queues.total(queue)
 
     def is_full(self, model: str | None) -> bool:
         """What `ask` would find, for one who has not yet read the image."""
-        name = model or self.default_model or ""
-        return name in self.cards and self._wiring.queues.total(self._queue_of(name)) >= self.settings.queue_size
+        return self._depth(model) >= self.settings.queue_size
+
+    def queued_ticket(self, model: str | None) -> Ticket:
+        """One that already holds its place. `ask` says what is wrong with a model that has no queue."""
+        ticket = self.ticket()
+        self._join_queue(ticket, model)
+        return ticket
+
+    def _join_queue(self, ticket: Ticket, model: str | None) -> None:
+        if (queue := self._queue_of(model)) is not None:
+            ticket.join_queue(queue)
 
     async def ask(self, question: Question, ticket: Ticket, client_left: Callable[[], Awaitable[object]]) -> Reply:
         self._asked.set()
@@ -134,7 +150,7 @@ class Gateway:
         if version.task != question.task:
             raise WrongTaskError(f"{name} cannot {question.task}. Use /{version.task}")
         options = _parse_options(version, question.options)
-        ticket.join_queue(self._queue_of(name))
+        self._join_queue(ticket, name)
         try:
             async with asyncio.timeout(self.settings.deadline) as deadline:
                 with _Watcher(client_left, deadline):
@@ -155,7 +171,7 @@ class Gateway:
         pixels, stored = await self._lay_out(image, version, options, ticket)
         decoded = time.monotonic()
         job = Job(next(self._job_ids), name, ticket.offset, pixels.shape, options, bool(record), stored)
-        self._streak.note(lone=bool(stored) and self._wiring.queues.total(self._queue_of(name)) == 1)
+        self._streak.note(lone=bool(stored) and self._depth(name) == 1)
         if not self._polling:
             self._poll()
         _, result, started, finished = await self._least_busy_link(name).ask(job, ticket, fingerprint)
@@ -209,7 +225,7 @@ class Gateway:
         family("request_bytes", "Bodies and decoded images in flight").add_metric([], self._wiring.memory.total())
         depth = family("queue_depth", "Requests admitted and not yet answered", "model")
         for name in self.cards:
-            depth.add_metric([name], self._wiring.queues.total(self._queue_of(name)))
+            depth.add_metric([name], self._depth(name))
         ready = family("ready", "1 while a device's engine is ready", "device")
         memory = family("memory_bytes", "Weights and workspace on a device, and its shadow buffers", "device", "use")
         for link in self._links:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.messages import Answer, Cancel, Card, Job, Unpacker, Update, pack
 from darkserve.serve.ticket import Ticket
-from darkserve.serve.wiring import Wiring
+from darkserve.serve.wiring import QUEUES, Wiring
 
 
 class _Pending(NamedTuple):
@@ -21,6 +21,7 @@ class Link(asyncio.Protocol):
         self._wiring, self._worker, self._door = wiring, worker, wiring.doors[engine]
         self.state = Update(wiring.settings.devices[engine])
         self.cards: dict[str, Card] = {}
+        self.queues: dict[str, int] = {}  # each model's, in the ledger
         self.pending: dict[int, _Pending] = {}
         self.heard = asyncio.Event()
         self._lost = asyncio.Event()
@@ -54,6 +55,7 @@ class Link(asyncio.Protocol):
             if isinstance(message, Update):
                 self.state = message
                 self.cards.update((card.name, card) for card in message.cards)
+                self.queues = {name: number % QUEUES for number, name in enumerate(self.cards)}
                 self.heard.set()
             else:
                 for answer in message:
@@ -61,7 +63,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.state = self.state._replace(ready=False, workspace_bytes=0, standby_bytes=0)
-        self.cards = {}
+        self.cards, self.queues = {}, {}
         for job_id, (_, ticket, fingerprint) in list(self.pending.items()):
             if progress := self._wiring.arenas[self._worker].progress(ticket.offset):
                 self._wiring.suspects.note(fingerprint(), progress)

@@ -45,6 +45,9 @@ class Ticket:
             self._bytes -= size
 
     def join_queue(self, queue: int) -> None:
+        """Unless it has a place already."""
+        if self._queue is not None:
+            return
         with accounts:
             if not self._wiring.queues.take(self._worker, 1, self._wiring.settings.queue_size, queue):
                 raise OverloadedError(QUEUE_FULL)

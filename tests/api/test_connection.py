@@ -8,10 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import uvicorn
+from starlette.requests import Request
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
+from darkserve.api import connection
 from darkserve.api.connection import Connection
+from darkserve.serve.errors import OverloadedError
 from darkserve.serve.metrics import Metrics
 
 GET = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
@@ -23,11 +26,17 @@ def upload_to(path):
 
 
 @asynccontextmanager
-async def connected(app, idle_seconds):
-    """To a server whose queues are all full."""
+async def connected(app, idle_seconds=75, full=True):
+    """To a server whose queues are all full or, failing that, have filled by the end of any body."""
+
+    def queued_ticket(model):
+        raise OverloadedError
+
     config, state = uvicorn.Config(app, log_config=None, timeout_keep_alive=idle_seconds), ServerState()
-    settings = SimpleNamespace(api_key=None, access_log=False)
-    gateway = SimpleNamespace(settings=settings, metrics=Metrics(), is_full=lambda model: True)
+    settings = SimpleNamespace(api_key=None, access_log=False, max_body=100)
+    gateway = SimpleNamespace(
+        settings=settings, metrics=Metrics(), is_full=lambda model: full, queued_ticket=queued_ticket
+    )
 
     def connect():
         return Connection(gateway, config=config, server_state=state, app_state={})
@@ -42,7 +51,7 @@ async def connected(app, idle_seconds):
 
 def test_a_connection_that_its_client_resets_is_freed():
     async def visit():
-        async with connected(Response("ok"), 75) as (reader, writer, connections):
+        async with connected(Response("ok")) as (reader, writer, connections):
             writer.write(GET)
             await reader.readuntil(b"\r\n\r\nok")
             (served,) = map(weakref.ref, connections)
@@ -89,5 +98,35 @@ def test_a_connection_that_waits_for_an_answer_is_not_idle():
             replies = await reader.read()
             assert replies.startswith(b"HTTP/1.1 429")
             assert replies.endswith(b"\r\n\r\nok")
+
+    asyncio.run(visit())
+
+
+async def echo(scope, receive, send):
+    await Response(await Request(scope, receive).body())(scope, receive, send)
+
+
+@pytest.mark.parametrize(
+    ("held_seconds", "stopped", "status", "ending"),
+    [
+        pytest.param(60, False, b"429", b"}", id="in time"),
+        pytest.param(0.01, False, b"200", b"body", id="too slowly"),
+        pytest.param(60, True, b"200", b"body", id="during a stop"),
+    ],
+)
+def test_a_body_that_comes_in_pieces(held_seconds, stopped, status, ending, monkeypatch):
+    monkeypatch.setattr(connection, "HELD_SECONDS", held_seconds)
+
+    async def visit():
+        async with connected(echo, IDLE_SECONDS, full=False) as (reader, writer, connections):
+            for piece in upload_to("/detect") + b"b", b"od":
+                writer.write(piece)
+                await asyncio.sleep(0.6 * IDLE_SECONDS)
+            if stopped:
+                next(iter(connections)).shutdown()
+            writer.write(b"y")
+            reply = await reader.read()
+            assert reply[9:12] == status
+            assert reply.endswith(ending)
 
     asyncio.run(visit())

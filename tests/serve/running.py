@@ -1,5 +1,6 @@
 """The real server in real processes, on a free loopback port."""
 
+import http.client
 import os
 import re
 import signal
@@ -40,6 +41,16 @@ def labels(reply):
 
 def refusal(reply):
     return reply.status_code, reply.json()["error"]["code"]
+
+
+def posting(*headers, target="/detect", body=RED):
+    lines = [f"POST {target} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
+
+
+def read_reply(file):
+    status, headers = int(file.readline().split()[1]), dict(http.client.parse_headers(file))
+    return status, headers, file.read(int(headers["content-length"]))
 
 
 def alive(process):

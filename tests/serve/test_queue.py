@@ -1,6 +1,5 @@
 """Batching, overload and limits. The rigged engine holds still while a test fills the queue."""
 
-import http.client
 import socket
 import struct
 import time
@@ -13,7 +12,7 @@ from darkserve.api.kserve import JSON_LENGTH
 from tests import networks
 from tests.networks import encoded, scene
 from tests.serve.rigged import image_that
-from tests.serve.running import RED, Server, labels, refusal, until
+from tests.serve.running import RED, Server, labels, posting, read_reply, refusal, until
 
 
 @pytest.fixture(scope="module")
@@ -96,16 +95,6 @@ def test_a_full_queue_answers_429_and_leaves_other_models_their_turn(server):
             server.wait_until_queued(13)
         assert all(future.result().status_code == 200 for future in futures)
     assert server.batches()[2:] == [(64, 4), (128, 1), (64, 4), (64, 2)]
-
-
-def posting(*headers, target="/detect", body=RED):
-    lines = [f"POST {target} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *headers, "", ""]
-    return "\r\n".join(lines).encode() + body
-
-
-def read_reply(file):
-    status, headers = int(file.readline().split()[1]), dict(http.client.parse_headers(file))
-    return status, headers, file.read(int(headers["content-length"]))
 
 
 def test_refusals_leave_a_connection_in_step(models):

@@ -1,0 +1,40 @@
+"""The commonest request, an image as the raw body, answered as `Envelope` and the routes would, for less."""
+
+import time
+
+from fastapi import Response
+from starlette.datastructures import QueryParams
+from starlette.types import Receive
+
+from darkserve.api import envelope, native
+from darkserve.api.intake import Part, merge_fields
+from darkserve.serve.gateway import Gateway
+from darkserve.serve.ticket import Ticket
+
+_ANSWERS = {"/detect": native.detection, "/classify": native.classification}
+
+
+class Upload:
+    def __init__(self, gateway: Gateway, route: str, query: bytes, headers: envelope.Headers) -> None:
+        self._gateway, self._route, self.started = gateway, route, time.monotonic()
+        self._fields = QueryParams(query).multi_items() if query else []
+        self.model = dict(self._fields).get("model")
+        self.request_id = envelope.request_id_of(headers)
+        self.chunks: list[bytes] = []
+
+    async def answer(self, ticket: Ticket, receive: Receive) -> tuple[Response, str]:
+        """The reply, and the code of its error if it is one."""
+        image = Part("image", None, b"".join(self.chunks))
+        self.chunks.clear()
+        try:
+            with ticket:
+                ticket.take(len(image.data))
+                fields = merge_fields(self._fields)
+                return await _ANSWERS[self._route](self._gateway, ticket, image, fields, receive), ""
+        except Exception as error:
+            failure = envelope.logged_failure(error, self.request_id, "POST", self._route)
+            return envelope.error_reply(self._route, failure), failure.code
+
+    def record(self, status: int, code: str) -> None:
+        outcome = envelope.Outcome(self.request_id, "POST", self._route, self._route, status, code)
+        envelope.record(self._gateway, outcome, self.started)

@@ -1,0 +1,103 @@
+"""A small raw upload takes a short cut past the application, which no client may notice."""
+
+import re
+import socket
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from darkserve.api.connection import HELD_SECONDS
+from tests.networks import encoded, scene
+from tests.serve.running import RED, posting, read_reply, until
+
+UNDER_WAY = "request_bytes", "queue_depth"
+
+
+@contextmanager
+def connected(server):
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection, connection.makefile("rb") as replies:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield connection.sendall, replies
+    until(lambda: not any(map(server.metric, UNDER_WAY)))
+
+
+def timeless(reply):
+    status, headers, body = reply
+    assert headers.pop("date")
+    assert int(headers.pop("content-length")) == len(body)
+    return status, headers, re.sub(rb'("decode"|"queue"|"infer"):[\d.]+', rb"\1", body)
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "status"),
+    [
+        ("/detect", RED, 200),
+        ("/detect", encoded(scene(), "JPEG"), 200),
+        ("/detect?model=room&threshold=0.1&classes=sofa&classes=caf%C3%A9+%22%5C", RED, 200),
+        ("/detect?threshold=0.1#fragment", RED, 200),
+        ("/detect?format=darknet", RED, 200),
+        ("/detect?format=jpeg", RED, 200),
+        ("/classify?model=hues&top=2", RED, 200),
+        ("/classify", RED, 400),
+        ("/detect", RED[:50], 400),
+        ("/detect", b"", 400),
+        ("/detect?format=", RED, 400),
+        ("/detect?treshold=1", RED, 400),
+        ("/detect?model=room&model=colours", RED, 400),
+        ("/detect?model=absent", RED, 404),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_it_is_answered_as_the_application_would(server, target, body, status):
+    escaped = f"/%{ord(target[1]):x}{target[2:]}"  # which takes the long way
+    counted = {"route": target.partition("?")[0], "status": str(status)}
+    before, answers = server.metric("requests_total", **counted), []
+    with connected(server) as (send, replies):
+        for each in target, escaped:
+            send(posting("X-Request-ID: mine", target=each, body=body))
+            answers.append(timeless(read_reply(replies)))
+    assert answers[0] == answers[1]
+    assert answers[0][0] == status
+    until(lambda: server.metric("requests_total", **counted) == before + 2)
+
+
+@pytest.mark.parametrize("pause", [HELD_SECONDS / 20, 2 * HELD_SECONDS])
+def test_requests_cut_anywhere_are_answered_in_order(server, pause):
+    targets = "/detect?tile=32", "/detect?model=absent", "/classify?model=hues", "/detect"
+    stream = b"".join(posting(f"X-Request-ID: {k}", target=target) for k, target in enumerate(targets))
+    with connected(server) as (send, replies):
+        for step in len(stream), len(stream) // 3, len(stream) // 11:
+            for start in range(0, len(stream), step):
+                send(stream[start : start + step])
+                time.sleep(pause)
+            answers = [read_reply(replies) for _ in targets]
+            assert [(status, headers["x-request-id"]) for status, headers, _ in answers] == [
+                (200, "0"),
+                (404, "1"),
+                (200, "2"),
+                (200, "3"),
+            ]
+
+
+def test_a_slow_upload_is_timed_from_its_headers(server):
+    before, request = server.metric("request_seconds_sum", route="/classify"), posting(target="/classify")
+    with connected(server) as (send, replies):
+        send(request[:-1])
+        until(lambda: server.metric("request_bytes"))
+        send(request[-1:])
+        assert read_reply(replies)[0] == 400
+    until(lambda: server.metric("request_seconds_sum", route="/classify") >= before + 0.9 * HELD_SECONDS)
+
+
+def test_a_client_that_leaves_amid_its_body_is_counted(server):
+    before = server.metric("requests_total", status="504")
+    with connected(server) as (send, _):
+        send(posting(body=bytes(200_000))[:-1])
+    until(lambda: server.metric("requests_total", status="504") == before + 1)
+
+
+def test_an_address_that_cannot_be_parsed_takes_no_place_in_the_queue(server):
+    with connected(server) as (send, replies):
+        send(posting(target=f"/detect?{'x' * 70_000}"))
+        assert read_reply(replies)[0] == 400
