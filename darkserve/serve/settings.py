@@ -52,8 +52,8 @@ def ram() -> int:
 
 
 def default_workers(devices: int) -> int:
-    """The cores that the engines leave. Forking is safe on Linux alone."""
-    spare = cores() - 1 - 2 * devices
+    """The cores that the engines leave, up to half: more only slow an engine. Forking is safe on Linux alone."""
+    spare = min(cores() - 1 - 2 * devices, cores() // 2)
     return max(0, min(spare, 16 * devices)) if sys.platform == "linux" else 0
 
 

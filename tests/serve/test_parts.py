@@ -287,7 +287,7 @@ def test_device_lists():
             parsing.parse_devices(text)
 
 
-@pytest.mark.parametrize(("cores", "devices", "workers"), [(2, 1, 0), (4, 1, 1), (16, 1, 13), (128, 2, 32)])
+@pytest.mark.parametrize(("cores", "devices", "workers"), [(2, 1, 0), (4, 1, 1), (16, 1, 8), (16, 4, 7), (128, 2, 32)])
 def test_workers_are_sized_from_the_machine(monkeypatch, cores, devices, workers):
     monkeypatch.setattr(parsing, "cores", lambda: cores)
     monkeypatch.setattr(parsing.sys, "platform", "linux")
