@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with a short cut for raw uploads, and never idle for good."""
+"""uvicorn's HTTP connection, with a short cut for small uploads, and never idle for good."""
 
 import asyncio
 from functools import partial
@@ -26,7 +26,7 @@ _STATUS_LINES = {200: b"HTTP/1.1 200 OK", 429: b"HTTP/1.1 429 Too Many Requests"
 
 
 class Connection(HttpToolsProtocol):
-    """Keeps a small raw upload from uvicorn until it is whole. Then it is queued or refused at once.
+    """Keeps a small upload from uvicorn until it is whole. Then it is queued or refused at once.
 
     With a small network the host's cores set the rate, and what the workers use is lost to the engine.
     """
@@ -61,7 +61,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         url, headers, gateway = httptools.parse_url(self.url), dict(self.headers), self._gateway
         route, self._refused = _ROUTES.get(url.path), False
-        if route and envelope.is_raw(headers) and envelope.has_key(gateway, headers) and self._needs_only_a_write():
+        if route and envelope.has_key(gateway, headers) and self._needs_only_a_write():
             upload = Upload(gateway, route, url.query or b"", headers)
             if gateway.is_full(upload.model):
                 return self._refuse(upload)

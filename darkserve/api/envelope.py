@@ -7,11 +7,10 @@ import time
 from typing import NamedTuple
 
 from fastapi import Request, Response
-from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from darkserve.api import deepstack, kserve, native
-from darkserve.api.intake import key_fits
+from darkserve.api.intake import key_fits, query_fields
 from darkserve.api.replies import Failure, UnauthorizedError, failure_of, json_reply
 from darkserve.serve.errors import OverloadedError
 from darkserve.serve.gateway import Gateway
@@ -79,9 +78,9 @@ class Envelope:
         # DeepStack's clients send the key in the form, so its routes check it themselves.
         if not (authorized or path in _OPEN or path.startswith(("/static/", deepstack.PREFIX))):
             raise UnauthorizedError("This server needs its key, in the header Authorization: Bearer KEY")
-        if path in IMAGE_ROUTES and is_raw(headers):  # refusing it unread keeps an overload cheap
-            query = scope["query_string"]
-            if self._gateway.is_full(QueryParams(query).get("model") if query else None):
+        if path in IMAGE_ROUTES:  # refusing it unread keeps an overload cheap
+            model = evident_model(self._gateway, query_fields(scope["query_string"]), headers)
+            if self._gateway.is_full(model):
                 raise OverloadedError(QUEUE_FULL)
 
 
@@ -95,9 +94,12 @@ def has_key(gateway: Gateway, headers: Headers) -> bool:
     return key_fits(offered.strip() if scheme.lower() == b"bearer" else b"", gateway.settings.api_key)
 
 
-def is_raw(headers: Headers) -> bool:
-    """Only a form can name its model in the body."""
-    return b"multipart" not in headers.get(b"content-type", b"").lower()
+def evident_model(gateway: Gateway, in_query: list[tuple[str, str]], headers: Headers) -> str | None:
+    """None where only the body can tell, as a form may choose among several models."""
+    if named := dict(in_query).get("model"):
+        return named
+    is_form = b"multipart" in headers.get(b"content-type", b"").lower()
+    return None if is_form and len(gateway.cards) > 1 else gateway.default_model
 
 
 def logged_failure(error: Exception, request_id: str, method: str, path: str) -> Failure:

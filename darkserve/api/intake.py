@@ -11,6 +11,7 @@ from fastapi import Request
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
+from starlette.datastructures import QueryParams
 
 from darkserve.api.replies import UploadTimeoutError
 from darkserve.errors import ImageError, OptionError
@@ -69,16 +70,22 @@ def check_size(size: int, limit: int) -> None:
 
 
 async def read_parts(request: Request, ticket: Ticket) -> list[Part] | bytes:
-    """The parts of a multipart form; any other body as it is."""
     body = await read_body(request, ticket)
-    kind, parameters = parse_options_header(request.headers.get("content-type"))
+    return await parts_of(body, request.headers.get("content-type"), gateway_of(request), ticket)
+
+
+async def parts_of(
+    body: bytes, content_type: str | bytes | None, gateway: Gateway, ticket: Ticket
+) -> list[Part] | bytes:
+    """The parts of a multipart form; any other body as it is."""
+    kind, parameters = parse_options_header(content_type)
     boundary = parameters.get(b"boundary")
     if kind.lower() != b"multipart/form-data" or not body.lstrip(b"\r\n").startswith(b"--"):
         return body
     if not boundary:
         raise ImageError("The form's Content-Type has no boundary. Let the HTTP library set that header")
     if len(body) > ON_LOOP_BYTES:
-        return await gateway_of(request).in_thread(ticket, _split_form, body, boundary)
+        return await gateway.in_thread(ticket, _split_form, body, boundary)
     return _split_form(body, boundary)
 
 
@@ -120,6 +127,10 @@ def _split_form(body: bytes, boundary: bytes) -> list[Part]:
     if not ended:
         raise ImageError("The multipart form is cut off")
     return parts
+
+
+def query_fields(query: bytes) -> list[tuple[str, str]]:
+    return QueryParams(query).multi_items() if query else []
 
 
 def merge_fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import Receive
 
 from darkserve.api import schema
-from darkserve.api.intake import Part, gateway_of, merge_fields, read_parts
+from darkserve.api.intake import Part, gateway_of, merge_fields, query_fields, read_parts
 from darkserve.api.replies import Failure, json_reply
 from darkserve.darknet_output import result_json
 from darkserve.drawing import draw
@@ -70,7 +70,10 @@ async def classification(gateway: Gateway, ticket: Ticket, image: Part, fields: 
 
 
 async def _read(request: Request, ticket: Ticket) -> tuple[Part, Fields]:
-    parts = await read_parts(request, ticket)
+    return image_and_fields(await read_parts(request, ticket), query_fields(request.scope["query_string"]))
+
+
+def image_and_fields(parts: list[Part] | bytes, in_query: list[tuple[str, str]]) -> tuple[Part, Fields]:
     if isinstance(parts, bytes):
         parts = [Part("image", None, parts)]
     images = [part for part in parts if part.name in IMAGE_FIELDS]
@@ -83,7 +86,6 @@ async def _read(request: Request, ticket: Ticket) -> tuple[Part, Fields]:
         if part.filename and part.name not in IMAGE_FIELDS:
             raise OptionError(f"The field {reprlib.repr(part.name)} is a file. Send one image in each request")
     in_form = [(part.name, part.text) for part in parts if part.name not in IMAGE_FIELDS]
-    in_query = request.query_params.multi_items() if request.scope["query_string"] else []
     return images[0], merge_fields(in_query + in_form)
 
 

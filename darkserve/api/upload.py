@@ -1,13 +1,12 @@
-"""The commonest request, an image as the raw body, answered as `Envelope` and the routes would, for less."""
+"""A small upload to /detect or /classify, answered as the application would, without the cost of its framework."""
 
 import time
 
 from fastapi import Response
-from starlette.datastructures import QueryParams
 from starlette.types import Receive
 
 from darkserve.api import envelope, native
-from darkserve.api.intake import Part, merge_fields
+from darkserve.api.intake import parts_of, query_fields
 from darkserve.serve.gateway import Gateway
 from darkserve.serve.ticket import Ticket
 
@@ -17,19 +16,20 @@ _ANSWERS = {"/detect": native.detection, "/classify": native.classification}
 class Upload:
     def __init__(self, gateway: Gateway, route: str, query: bytes, headers: envelope.Headers) -> None:
         self._gateway, self._route, self.started = gateway, route, time.monotonic()
-        self._fields = QueryParams(query).multi_items() if query else []
-        self.model = dict(self._fields).get("model")
+        self._in_query, self._content_type = query_fields(query), headers.get(b"content-type")
+        self.model = envelope.evident_model(gateway, self._in_query, headers)
         self.request_id = envelope.request_id_of(headers)
         self.chunks: list[bytes] = []
 
     async def answer(self, ticket: Ticket, receive: Receive) -> tuple[Response, str]:
         """The reply, and the code of its error if it is one."""
-        image = Part("image", None, b"".join(self.chunks))
+        body = b"".join(self.chunks)
         self.chunks.clear()
         try:
             with ticket:
-                ticket.take(len(image.data))
-                fields = merge_fields(self._fields)
+                ticket.take(len(body))
+                parts = await parts_of(body, self._content_type, self._gateway, ticket)
+                image, fields = native.image_and_fields(parts, self._in_query)
                 return await _ANSWERS[self._route](self._gateway, ticket, image, fields, receive), ""
         except Exception as error:
             failure = envelope.logged_failure(error, self.request_id, "POST", self._route)

@@ -123,25 +123,24 @@ class Gateway:
         hint = suggestion(name, link.cards) or f" This server has {known}"
         raise UnknownModelError(f"There is no model {reprlib.repr(name)}.{hint}")
 
-    def _queue_of(self, model: str | None) -> int | None:
-        link = self._best_link()
-        return link.queues.get(model or link.state.default or "")
-
-    def _depth(self, model: str | None) -> int:
-        return 0 if (queue := self._queue_of(model)) is None else self._wiring.queues.total(queue)
-
-    def is_full(self, model: str | None) -> bool:
+    def is_full(self, name: str | None) -> bool:
         """What `ask` would find, for one who has not yet read the image."""
-        return self._depth(model) >= self.settings.queue_size
+        return self._depth(name) >= self.settings.queue_size
 
-    def queued_ticket(self, model: str | None) -> Ticket:
-        """One that already holds its place. `ask` says what is wrong with a model that has no queue."""
+    def queued_ticket(self, name: str | None) -> Ticket:
+        """One that holds its place already, if there is such a model."""
         ticket = self.ticket()
-        self._join_queue(ticket, model)
+        self._join_queue(ticket, name)
         return ticket
 
-    def _join_queue(self, ticket: Ticket, model: str | None) -> None:
-        if (queue := self._queue_of(model)) is not None:
+    def _queue_of(self, name: str | None) -> int | None:
+        return self._best_link().queues.get(name) if name else None
+
+    def _depth(self, name: str | None) -> int:
+        return 0 if (queue := self._queue_of(name)) is None else self._wiring.queues.total(queue)
+
+    def _join_queue(self, ticket: Ticket, name: str | None) -> None:
+        if (queue := self._queue_of(name)) is not None:
             ticket.join_queue(queue)
 
     async def ask(self, question: Question, ticket: Ticket, client_left: Callable[[], Awaitable[object]]) -> Reply:

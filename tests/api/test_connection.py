@@ -35,7 +35,7 @@ async def connected(app, idle_seconds=75, full=True):
     config, state = uvicorn.Config(app, log_config=None, timeout_keep_alive=idle_seconds), ServerState()
     settings = SimpleNamespace(api_key=None, access_log=False, max_body=100)
     gateway = SimpleNamespace(
-        settings=settings, metrics=Metrics(), is_full=lambda model: full, queued_ticket=queued_ticket
+        settings=settings, metrics=Metrics(), default_model="m", is_full=lambda model: full, queued_ticket=queued_ticket
     )
 
     def connect():

@@ -1,4 +1,4 @@
-"""A small raw upload takes a short cut past the application, which no client may notice."""
+"""A small upload takes a short cut past the application, which no client may notice."""
 
 import re
 import socket
@@ -20,6 +20,11 @@ def connected(server):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         yield connection.sendall, replies
     until(lambda: not any(map(server.metric, UNDER_WAY)))
+
+
+def form(**fields):
+    part = b'--B\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    return b"".join(part % (name.encode(), value) for name, value in fields.items()) + b"--B--\r\n"
 
 
 def timeless(reply):
@@ -46,6 +51,11 @@ def timeless(reply):
         ("/detect?treshold=1", RED, 400),
         ("/detect?model=room&model=colours", RED, 400),
         ("/detect?model=absent", RED, 404),
+        ("/detect?nms=0.3", form(image=RED, model=b"room"), 200),
+        ("/classify", form(model=b"hues", file=RED), 200),
+        ("/detect?model=colours", form(image=RED, model=b"room"), 400),
+        ("/detect", form(picture=RED), 400),
+        ("/detect", form(image=RED)[:-20], 400),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -53,9 +63,10 @@ def test_it_is_answered_as_the_application_would(server, target, body, status):
     escaped = f"/%{ord(target[1]):x}{target[2:]}"  # which takes the long way
     counted = {"route": target.partition("?")[0], "status": str(status)}
     before, answers = server.metric("requests_total", **counted), []
+    kind = "multipart/form-data; boundary=B" if body.startswith(b"--") else "image/png"
     with connected(server) as (send, replies):
         for each in target, escaped:
-            send(posting("X-Request-ID: mine", target=each, body=body))
+            send(posting("X-Request-ID: mine", f"Content-Type: {kind}", target=each, body=body))
             answers.append(timeless(read_reply(replies)))
     assert answers[0] == answers[1]
     assert answers[0][0] == status

@@ -91,10 +91,21 @@ def test_a_full_queue_answers_429_and_leaves_other_models_their_turn(server):
             assert refusal(server.post("/detect", files={"image": RED})) == (429, "overloaded")
             assert server.post("/v1/vision/detection", files={"image": RED}).status_code == 429
             assert server.post("/v2/models/busy/infer", content=RED, headers={JSON_LENGTH: "0"}).status_code == 429
-            futures.append(server.detect_soon(model="quiet"))
+            futures.append(server.threads.submit(server.post, "/detect", files={"image": RED}, data={"model": "quiet"}))
             server.wait_until_queued(13)
         assert all(future.result().status_code == 200 for future in futures)
     assert server.batches()[2:] == [(64, 4), (128, 1), (64, 4), (64, 2)]
+
+
+@pytest.mark.parametrize(("count", "target"), [(1, "/detect"), (1, "/%64etect"), (2, "/detect?model=busy")])
+def test_a_form_that_can_mean_only_a_full_queue_is_refused_unread(models, count, target):
+    headers = "Content-Type: multipart/form-data; boundary=B\r\nContent-Length: 1000"
+    with (
+        Server(*models[:count], "--queue-size", 1, rigged=True) as server,
+        server.stalled(lanes=1),
+        server.begin_upload(headers, path=target) as connection,
+    ):
+        assert connection.recv(4096).startswith(b"HTTP/1.1 429")
 
 
 def test_refusals_leave_a_connection_in_step(models):
