@@ -99,7 +99,8 @@ class Bench:
         self._kept.__exit__(error and type(error), error, None)
 
     def load(self, server: Server, connections: int, seconds: int | None = None, pause_ms: float = 0) -> Figures:
-        return wrk(self.flags.wrk, server, self.image_file, connections, seconds or self.flags.seconds, pause_ms)
+        flags = self.flags
+        return wrk(flags.wrk, server, self.image_file, connections, seconds or flags.seconds, pause_ms, flags.form)
 
     def watched_load(self, server: Server, connections: int, pause_ms: float = 0) -> Figures:
         """A load, and where the server says that the time went."""
@@ -335,6 +336,7 @@ def parse_flags() -> argparse.Namespace:
         ("--out", Path, None, "a JSON file, written after each row"),
     ]:
         parser.add_argument(flag, type=kind, default=default, help=f"{text} (%(default)s)")
+    parser.add_argument("--form", action="store_true", help="wrk posts a multipart form, which the peer does not take")
     flags = parser.parse_args()
     if unknown := set(flags.rows) - set(ROWS):
         parser.error(f"there is no row {', '.join(unknown)}")

@@ -23,6 +23,11 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.sta
 _WRK_SCRIPT = """
 wrk.method = "POST"
 wrk.body = io.open(os.getenv("IMAGE"), "rb"):read("*a")
+if os.getenv("FORM") == "True" then
+  wrk.headers["Content-Type"] = "multipart/form-data; boundary=BOUNDARY"
+  local part = 'Content-Disposition: form-data; name="image"; filename="image.jpg"'
+  wrk.body = table.concat({"--BOUNDARY", part, "", wrk.body, "--BOUNDARY--", ""}, "\\r\\n")
+end
 local pause = tonumber(os.getenv("PAUSE_MS"))
 if pause > 0 then
   function delay() return pause * (0.5 + math.random()) end
@@ -110,14 +115,14 @@ def started(command: list[object], **variables: str) -> Iterator[Server]:
 
 
 def wrk(
-    program: str, server: Server, image: Path, connections: int, seconds: int, pause_ms: float = 0
+    program: str, server: Server, image: Path, connections: int, seconds: int, pause_ms: float, form: bool
 ) -> dict[str, Any]:
     """Each connection posts, waits for the reply, and pauses for `pause_ms` on average."""
     script = image.with_name(f"post-{server.port}.lua")
     script.write_text(_WRK_SCRIPT)
     threads = min(connections, 4 if pause_ms else 2)  # two cannot offer an overload
     command = [program, f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
-    variables = ENVIRONMENT | {"IMAGE": str(image), "PAUSE_MS": str(pause_ms)}
+    variables = ENVIRONMENT | {"IMAGE": str(image), "PAUSE_MS": str(pause_ms), "FORM": str(form)}
     output = subprocess.check_output([*command, f"http://127.0.0.1:{server.port}/detect"], env=variables)
     run = json.loads(output.splitlines()[-1])
     return {
