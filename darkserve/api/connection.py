@@ -1,12 +1,14 @@
 """uvicorn's HTTP connection, with a short cut for small uploads, and never idle for good."""
 
 import asyncio
+from collections.abc import Sized
 from functools import partial
 from typing import Any
 
 import httptools
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from darkserve.api import envelope
@@ -25,6 +27,18 @@ _REFUSAL = envelope.error_reply("/detect", _FULL)
 _STATUS_LINES = {200: b"HTTP/1.1 200 OK", 429: b"HTTP/1.1 429 Too Many Requests"}
 
 
+class _Flow(FlowControl):
+    """Reads no further while pipelined requests wait. uvicorn would pile them up without limit."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Sized) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if not self._pipeline:
+            super().resume_reading()
+
+
 class Connection(HttpToolsProtocol):
     """Keeps a small upload from uvicorn until it is whole. Then it is queued or refused at once.
 
@@ -39,6 +53,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
         self._time_silence()
 
     def data_received(self, data: bytes) -> None:
@@ -61,7 +76,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         url, headers, gateway = httptools.parse_url(self.url), dict(self.headers), self._gateway
         route, self._refused = _ROUTES.get(url.path), False
-        if route and envelope.has_key(gateway, headers) and self._needs_only_a_write():
+        if route and self._is_plain(headers) and envelope.has_key(gateway, headers):
             upload = Upload(gateway, route, url.query or b"", headers)
             if gateway.is_full(upload.model):
                 return self._refuse(upload)
@@ -93,11 +108,13 @@ class Connection(HttpToolsProtocol):
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
             )
 
-    def _needs_only_a_write(self) -> bool:
+    def _is_plain(self, headers: envelope.Headers) -> bool:
+        """Whether one write answers it, and no header is repeated."""
         parser = self.parser
         return (
             (parser.get_method(), parser.get_http_version(), parser.should_keep_alive()) == (b"POST", "1.1", True)
             and not (self.expect_100_continue or parser.should_upgrade() or self.flow.write_paused)
+            and len(headers) == len(self.headers)
             and self._owes_no_reply  # or this reply would overtake an earlier one
         )
 

@@ -16,6 +16,7 @@ from darkserve.api import connection
 from darkserve.api.connection import Connection
 from darkserve.serve.errors import OverloadedError
 from darkserve.serve.metrics import Metrics
+from tests.serve.running import posting
 
 GET = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
 IDLE_SECONDS = 0.3
@@ -130,3 +131,22 @@ def test_a_body_that_comes_in_pieces(held_seconds, stopped, status, ending, monk
             assert reply.endswith(ending)
 
     asyncio.run(visit())
+
+
+def test_pipelined_requests_are_not_read_far_ahead_of_their_replies():
+    count, body, waiting = 100, bytes(50_000), []
+
+    async def visit():
+        async def app(scope, receive, send):
+            await Request(scope, receive).body()
+            await asyncio.sleep(0.002)
+            waiting.append(len(next(iter(connections)).pipeline))
+            await Response("ok")(scope, receive, send)
+
+        async with connected(app) as (reader, writer, connections):
+            writer.write(count * posting(target="/", body=body))
+            for _ in range(count):
+                await reader.readuntil(b"\r\n\r\nok")
+
+    asyncio.run(visit())
+    assert 0 < max(waiting) <= 6  # what one read of 256 KiB holds

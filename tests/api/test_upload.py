@@ -112,3 +112,11 @@ def test_an_address_that_cannot_be_parsed_takes_no_place_in_the_queue(server):
     with connected(server) as (send, replies):
         send(posting(target=f"/detect?{'x' * 70_000}"))
         assert read_reply(replies)[0] == 400
+
+
+def test_the_first_of_two_content_types_counts(server):
+    kinds = "Content-Type: multipart/form-data; boundary=B", "Content-Type: application/json"
+    with connected(server) as (send, replies):
+        for target in "/detect", "/%64etect":
+            send(posting(*kinds, target=target, body=form(image=RED)))
+            assert read_reply(replies)[0] == 200
