@@ -4,7 +4,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
@@ -21,6 +20,7 @@ from darkserve.engines.engine import Precision
 from darkserve.graph.graph import GraphBuilder
 from darkserve.graph.ops import Conv, Input, Shape
 from darkserve.paths import cache_folder
+from darkserve.version import VERSION
 
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 _EXTRAS = {"video": ("av", "video files and RTSP"), "heif": ("pillow_heif", "HEIF photos")}
@@ -78,7 +78,7 @@ def _convolution(device: str, precision: Precision) -> Line:
 
 
 def _examine(device: str) -> Iterator[Line]:
-    yield Line("ok", "darkserve", f"{version('darkserve')}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    yield Line("ok", "darkserve", f"{VERSION}, Python {platform.python_version()}, {os.cpu_count()} cores")
     yield _cache()
     for extra, (module, purpose) in _EXTRAS.items():
         if find_spec(module):
