@@ -195,6 +195,7 @@ class Bench:
 
     def return_(self) -> Figures:
         """Four copies asked for in turn. A returned copy has no fp32 master, so three fit where one did at first."""
+        self.stop()  # what is left of an earlier load would share the reference's batch, and change its last digits
         server = self.serve(self.model("large"))
         expected, sizes = server.exact_answer("large", self.image), server.metrics()
         budget = int(sizes("memory_bytes", use="workspace") + 1.1 * sizes("memory_bytes", use="weights"))
@@ -202,17 +203,18 @@ class Bench:
         for copy in copies:
             shutil.copytree(self.model("large"), copy, copy_function=os.link, dirs_exist_ok=True)
         server = self.serve(*copies, "--gpu-memory", budget)
-        times, same = [], []
+        times, answers = [], []
         for copy in copies * 8:
             start = time.perf_counter()
-            same.append(server.exact_answer(copy.name, self.image) == expected)
+            answers.append(server.exact_answer(copy.name, self.image))
             times.append(round(1000 * (time.perf_counter() - start), 2))
         moves = server.metrics()
         counts = {move: int(moves("move_seconds_count", move=move)) for move in ("eviction", "return")}
         if counts["return"] != len(times):
             raise RuntimeError(f"only {counts['return']} of {len(times)} answers took a return: {times}")
         means = {f"{m}_mean_ms": round(1000 * moves("move_seconds_sum", move=m) / n, 2) for m, n in counts.items()}
-        return {"median_ms": statistics.median(times), "all_ms": times, "same_bits": all(same), **counts, **means}
+        bits = {"same_bits": set(answers) == {expected}, "distinct_answers": len(set(answers))}
+        return {"median_ms": statistics.median(times), "all_ms": times, **bits, **counts, **means}
 
     def many(self) -> Figures:
         folder, names = self.folder / "many", [f"m{k:02}" for k in range(20)]
