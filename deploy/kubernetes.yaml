@@ -47,7 +47,7 @@ spec:
               value: json
             # The defaults of these three follow the node's size, not the pod's.
             - name: DARKSERVE_WORKERS
-              value: "5"
+              value: "4"
             - name: DARKSERVE_REQUEST_MEMORY
               value: 2GB
             - name: DARKSERVE_SHADOW_MEMORY
