@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from darkserve.api import envelope
+from darkserve.api import envelope, native
 from darkserve.api.intake import ON_LOOP_BYTES
 from darkserve.api.replies import failure_of
 from darkserve.api.upload import Upload
@@ -21,7 +21,7 @@ from darkserve.serve.ticket import QUEUE_FULL, Ticket
 
 HELD_SECONDS = 0.05  # a slower body goes the long way, where it is counted and timed as it arrives
 
-_ROUTES = {route.encode(): route for route in envelope.IMAGE_ROUTES}
+_ROUTES = {route.encode(): route for route in native.IMAGE_ROUTES}
 _FULL = failure_of(OverloadedError(QUEUE_FULL), "")
 _REFUSAL = envelope.error_reply("/detect", _FULL)
 _STATUS_LINES = {200: b"HTTP/1.1 200 OK", 429: b"HTTP/1.1 429 Too Many Requests"}

@@ -18,7 +18,6 @@ from darkserve.serve.ticket import QUEUE_FULL
 
 log = logging.getLogger(__name__)
 
-IMAGE_ROUTES = ("/detect", "/classify")
 _PROBES = ("/healthz", "/readyz")
 _OPEN = (*_PROBES, "/", "/docs", "/openapi.json")
 _PLAIN_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
@@ -69,7 +68,7 @@ class Envelope:
                 raise
             await error_reply(path, failure)(scope, receive, send_with_id)
 
-        route = path if path in IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
+        route = path if path in native.IMAGE_ROUTES else getattr(scope.get("route"), "path", "other")
         record(self._gateway, Outcome(request_id, method, path, route, status, code), started)
 
     def _admit(self, scope: Scope, headers: Headers) -> None:
@@ -78,7 +77,7 @@ class Envelope:
         # DeepStack's clients send the key in the form, so its routes check it themselves.
         if not (authorized or path in _OPEN or path.startswith(("/static/", deepstack.PREFIX))):
             raise UnauthorizedError("This server needs its key, in the header Authorization: Bearer KEY")
-        if path in IMAGE_ROUTES:  # refusing it unread keeps an overload cheap
+        if path in native.IMAGE_ROUTES:  # refusing it unread keeps an overload cheap
             model = evident_model(self._gateway, query_fields(scope["query_string"]), headers)
             if self._gateway.is_full(model):
                 raise OverloadedError(QUEUE_FULL)

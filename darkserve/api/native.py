@@ -37,20 +37,16 @@ def error_body(failure: Failure) -> object:
 @router.post("/detect", openapi_extra=schema.DETECT)
 async def detect(request: Request) -> Response:
     """Find the objects in an image: the raw body, or the multipart field `image` or `file`."""
-    gateway = gateway_of(request)
-    with gateway.ticket() as ticket:
-        return await detection(gateway, ticket, *await _read(request, ticket), request.receive)
+    return await _read_and_answer(request, "/detect")
 
 
 @router.post("/classify", openapi_extra=schema.CLASSIFY)
 async def classify(request: Request) -> Response:
     """The likeliest classes of an image, sent as to `/detect`."""
-    gateway = gateway_of(request)
-    with gateway.ticket() as ticket:
-        return await classification(gateway, ticket, *await _read(request, ticket), request.receive)
+    return await _read_and_answer(request, "/classify")
 
 
-async def detection(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
+async def _detection(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
     if (form := fields.pop("format", "json")) not in schema.FORMATS:
         raise refusal("format", "json, darknet or jpeg", form)
     reply = await gateway.ask(Question("detect", fields.pop("model", None), image.data, fields), ticket, receive)
@@ -62,15 +58,21 @@ async def detection(gateway: Gateway, ticket: Ticket, image: Part, fields: Field
     return json_reply({**reply_fields(reply.result), "timing_ms": reply.timing_ms})
 
 
-async def classification(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
+async def _classification(gateway: Gateway, ticket: Ticket, image: Part, fields: Fields, receive: Receive) -> Response:
     if (form := fields.pop("format", "json")) != "json":
         raise refusal("format", "json for a classifier", form)
     reply = await gateway.ask(Question("classify", fields.pop("model", None), image.data, fields), ticket, receive)
     return json_reply({**reply_fields(reply.result), "timing_ms": reply.timing_ms})
 
 
-async def _read(request: Request, ticket: Ticket) -> tuple[Part, Fields]:
-    return image_and_fields(await read_parts(request, ticket), query_fields(request.scope["query_string"]))
+IMAGE_ROUTES = {"/detect": _detection, "/classify": _classification}
+
+
+async def _read_and_answer(request: Request, route: str) -> Response:
+    gateway = gateway_of(request)
+    with gateway.ticket() as ticket:
+        image, fields = image_and_fields(await read_parts(request, ticket), query_fields(request.scope["query_string"]))
+        return await IMAGE_ROUTES[route](gateway, ticket, image, fields, request.receive)
 
 
 def image_and_fields(parts: list[Part] | bytes, in_query: list[tuple[str, str]]) -> tuple[Part, Fields]:

@@ -10,8 +10,6 @@ from darkserve.api.intake import parts_of, query_fields
 from darkserve.serve.gateway import Gateway
 from darkserve.serve.ticket import Ticket
 
-_ANSWERS = {"/detect": native.detection, "/classify": native.classification}
-
 
 class Upload:
     def __init__(self, gateway: Gateway, route: str, query: bytes, headers: envelope.Headers) -> None:
@@ -30,7 +28,7 @@ class Upload:
                 ticket.take(len(body))
                 parts = await parts_of(body, self._content_type, self._gateway, ticket)
                 image, fields = native.image_and_fields(parts, self._in_query)
-                return await _ANSWERS[self._route](self._gateway, ticket, image, fields, receive), ""
+                return await native.IMAGE_ROUTES[self._route](self._gateway, ticket, image, fields, receive), ""
         except Exception as error:
             failure = envelope.logged_failure(error, self.request_id, "POST", self._route)
             return envelope.error_reply(self._route, failure), failure.code
