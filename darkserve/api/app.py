@@ -12,8 +12,8 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from darkserve.api import deepstack, kserve, native
-from darkserve.api.connection import Connection
 from darkserve.api.envelope import Envelope
+from darkserve.api.short_cut import ShortCut
 from darkserve.darknet.locate import BUILT_IN, shipped_cfgs
 from darkserve.serve.gateway import Gateway
 from darkserve.version import VERSION
@@ -63,7 +63,7 @@ def make_server(gateway: Gateway) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        http=partial(Connection, gateway),  # type: ignore[arg-type]
+        http=partial(ShortCut, gateway),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         timeout_keep_alive=75,  # longer than a load balancer's usual 60 s, so that it is the one to close

@@ -1,30 +1,15 @@
-"""uvicorn's HTTP connection, with a short cut for small uploads, and never idle for good."""
+"""uvicorn's HTTP connection, with the limits that it lacks, and deaf to offers of another protocol."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sized
-from functools import partial
 from typing import Any
 
 import httptools
-from fastapi import Response
-from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from darkserve.api import envelope, native
-from darkserve.api.intake import ON_LOOP_BYTES
-from darkserve.api.replies import failure_of
-from darkserve.api.upload import Upload
-from darkserve.serve.errors import OverloadedError
-from darkserve.serve.gateway import Gateway
-from darkserve.serve.ticket import QUEUE_FULL, Ticket
-
-HELD_SECONDS = 0.05  # a slower body goes the long way, where it is counted and timed as it arrives
-
-_ROUTES = {route.encode(): route for route in native.IMAGE_ROUTES}
-_FULL = failure_of(OverloadedError(QUEUE_FULL), "")
-_REFUSAL = envelope.error_reply("/detect", _FULL)
-_STATUS_LINES = {200: b"HTTP/1.1 200 OK", 429: b"HTTP/1.1 429 Too Many Requests"}
+MAX_HEAD_BYTES = 1 << 16  # the address and the headers
 
 
 class _Flow(FlowControl):
@@ -40,125 +25,108 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
-    """Keeps a small upload from uvicorn until it is whole. Then it is queued or refused at once.
+    """What passes the limits goes on to the `_take` methods, which give it to uvicorn."""
 
-    With a small network the host's cores set the rate, and what the workers use is lost to the engine.
-    """
-
-    def __init__(self, gateway: Gateway, **arguments: Any) -> None:
+    def __init__(self, upload_timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._gateway, self._refused = gateway, False
-        self._held: Upload | None = None
-        self._held_timer: asyncio.TimerHandle | None = None
+        self._upload_timeout = upload_timeout
+        self._amid_request = False
+        self._due: float | None = None  # for the rest of a request that no application is reading
+        self._head_bytes = 0  # of reads that brought no part of a request to an end, so trailers count too
+        self._cycles: deque[RequestResponseCycle] = deque()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self._time_silence()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if not self._held:
-            self._time_silence()
-        elif not self._held_timer:
-            self._held_timer = self.loop.call_later(HELD_SECONDS, self._hand_over)
+        self._wait_for_more()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._hand_over()
+        for cycle in self._cycles:  # uvicorn tells only the last of those pipelined, and the first is the one running
+            if not cycle.response_complete:
+                cycle.disconnected = True
+                cycle.message_event.set()
         super().connection_lost(exc)
-        if self.timeout_keep_alive_task:  # uvicorn leaves it after a reset, and it keeps all of this until it is due
-            self.timeout_keep_alive_task.cancel()
+        self._unset_keepalive_if_required()  # uvicorn leaves it after a reset, and it keeps all of this until it is due
 
-    def shutdown(self) -> None:
-        self._hand_over()
-        super().shutdown()
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._amid_request = True
+        self._head_bytes += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError as error:
+            inner = error.__context__  # the parser wraps what its callbacks raise
+            message = f"Invalid HTTP: {inner if isinstance(inner, httptools.HttpParserError) else error}"[:200]
+            self.logger.warning(message)
+            self.send_400_response(message)
+        else:
+            self._wait_for_more()
 
     def on_headers_complete(self) -> None:
-        url, headers, gateway = httptools.parse_url(self.url), dict(self.headers), self._gateway
-        route, self._refused = _ROUTES.get(url.path), False
-        if route and self._is_plain(headers) and envelope.has_key(gateway, headers):
-            upload = Upload(gateway, route, url.query or b"", headers)
-            if gateway.is_full(upload.model):
-                return self._refuse(upload)
-            if 0 < int(headers.get(b"content-length", 0)) <= min(ON_LOOP_BYTES, gateway.settings.max_body):
-                self._held = upload
-                return None
-        return super().on_headers_complete()
+        self._head_bytes = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+        self._check_head()
+        self._head_bytes, self._due = 0, None
+        if not self.parser.should_upgrade():
+            self._take_headers()
 
     def on_body(self, body: bytes) -> None:
-        if self._held:
-            self._held.chunks.append(body)
-        elif not self._refused:
-            super().on_body(body)
+        self._head_bytes = 0
+        self._take_body(body)
 
     def on_message_complete(self) -> None:
-        if upload := self._let_go():
-            self._admit(upload)
-        elif not self._refused:
-            super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self._amid_request, self._head_bytes, self._due = False, 0, None
+            self._take_end()
+
+    def _take_headers(self) -> None:
+        super().on_headers_complete()
+        self._cycles.append(self.cycle)
+        while self._cycles[0].response_complete:
+            self._cycles.popleft()
+
+    def _take_body(self, body: bytes) -> None:
+        super().on_body(body)
+
+    def _take_end(self) -> None:
+        super().on_message_complete()
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        """The parser skips the body of a request that offers an upgrade, so it gets that request again without."""
+        while True:
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                head, data = self._head_without_upgrade(), memoryview(data)[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)  # the old one is finished if the client said `close`
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own is
+                self.parser.feed_data(head)
+            else:
+                return self._check_head()
+
+    def _check_head(self) -> None:
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise httptools.HttpParserError(f"The address and headers are longer than {MAX_HEAD_BYTES} bytes")
+
+    def _head_without_upgrade(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version()
+        if method == b"CONNECT":  # an upgrade whatever its headers
+            raise httptools.HttpParserError("This is not a proxy")
+        headers = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+        return b"\r\n".join((b"%b %b HTTP/%b" % (method, self.url, version.encode()), *headers, b"", b""))
 
     @property
     def _owes_no_reply(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
-    def _time_silence(self) -> None:
+    def _wait_for_more(self) -> None:
         """uvicorn starts this timer only as a reply ends, and any later byte stops it, such as a refused body's."""
-        if self._owes_no_reply:
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
-
-    def _is_plain(self, headers: envelope.Headers) -> bool:
-        """Whether one write answers it, and no header is repeated."""
-        parser = self.parser
-        return (
-            (parser.get_method(), parser.get_http_version(), parser.should_keep_alive()) == (b"POST", "1.1", True)
-            and not (self.expect_100_continue or parser.should_upgrade() or self.flow.write_paused)
-            and len(headers) == len(self.headers)
-            and self._owes_no_reply  # or this reply would overtake an earlier one
-        )
-
-    def _let_go(self) -> Upload | None:
-        if self._held_timer:
-            self._held_timer.cancel()
-        upload, self._held, self._held_timer = self._held, None, None
-        return upload
-
-    def _hand_over(self) -> None:
-        if upload := self._let_go():
-            self.scope["state"]["started"] = upload.started
-            super().on_headers_complete()
-            super().on_body(b"".join(upload.chunks))
-
-    def _admit(self, upload: Upload) -> None:
-        """Its place is taken here: by the time that a task runs, the other workers would have filled it."""
-        try:
-            ticket = self._gateway.queued_ticket(upload.model)
-        except OverloadedError:
-            return self._refuse(upload)
-        # uvicorn runs it as any other request, and so keeps the order of replies and waits for it at a stop.
-        app, self.app = self.app, partial(self._answer, upload, ticket)
-        super().on_headers_complete()
-        self.app = app
-
-    async def _answer(self, upload: Upload, ticket: Ticket, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, code = await upload.answer(ticket, receive)
-        latest = self.cycle.scope is scope and self.cycle.keep_alive
-        if latest and not (code or self.flow.write_paused or self.transport.is_closing()):
-            self._write(reply, upload)  # `send` would write the headers and the body apart
-            self.cycle.response_started = self.cycle.response_complete = True
-            self.on_response_complete()
-        else:
-            reply.headers["x-request-id"] = upload.request_id
-            await reply(scope, receive, send)
-        upload.record(reply.status_code, code)
-
-    def _refuse(self, upload: Upload) -> None:
-        self._refused = True
-        self._write(_REFUSAL, upload)
-        upload.record(_FULL.status, _FULL.code)
-
-    def _write(self, reply: Response, upload: Upload) -> None:
-        request_id = b"x-request-id", upload.request_id.encode()
-        headers = map(b": ".join, (*self.server_state.default_headers, *reply.raw_headers, request_id))
-        self.transport.write(b"\r\n".join((_STATUS_LINES[reply.status_code], *headers, b"", reply.body)))
+        if not self._owes_no_reply:
+            return
+        seconds: float = self.timeout_keep_alive
+        if self._amid_request:
+            self._due = self._due or self.loop.time() + self._upload_timeout
+            seconds = min(seconds, self._due - self.loop.time())
+        if seconds > 0:
+            self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
+        else:  # a client that never pauses would stop even a timer that is due
+            self.transport.close()

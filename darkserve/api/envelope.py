@@ -44,7 +44,7 @@ class Envelope:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
-        started = scope.setdefault("state", {}).get("started") or time.monotonic()  # `Connection` may have held it
+        started = scope.setdefault("state", {}).get("started") or time.monotonic()  # `ShortCut` may have held it
         request_id, status, code = request_id_of(headers), 0, ""
 
         async def send_with_id(message: Message) -> None:

@@ -48,7 +48,7 @@ def key_fits(offered: bytes, key: str | None) -> bool:
 async def read_body(request: Request, ticket: Ticket) -> bytes:
     settings = gateway_of(request).settings
     chunks, size, more = [], 0, True
-    check_size(int(request.headers.get("content-length", 0)), settings.max_body)
+    check_size(declared_size(dict(request.headers.raw)), settings.max_body)
     try:
         async with asyncio.timeout(settings.upload_timeout):
             while more:
@@ -62,6 +62,10 @@ async def read_body(request: Request, ticket: Ticket) -> bytes:
     except TimeoutError:
         raise UploadTimeoutError(f"The body took longer than --upload-timeout, {settings.upload_timeout:g} s") from None
     return b"".join(chunks)
+
+
+def declared_size(headers: dict[bytes, bytes]) -> int:
+    return int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # HTTP allows more zeros than `int` does
 
 
 def check_size(size: int, limit: int) -> None:

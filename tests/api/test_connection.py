@@ -3,7 +3,7 @@ import gc
 import socket
 import struct
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
-from darkserve.api import connection
-from darkserve.api.connection import Connection
+from darkserve.api import short_cut
+from darkserve.api.connection import MAX_HEAD_BYTES
 from darkserve.serve.errors import OverloadedError
 from darkserve.serve.metrics import Metrics
 from tests.serve.running import posting
@@ -27,20 +27,20 @@ def upload_to(path):
 
 
 @asynccontextmanager
-async def connected(app, idle_seconds=75, full=True):
+async def connected(app, idle_seconds=75, full=True, upload_seconds=30):
     """To a server whose queues are all full or, failing that, have filled by the end of any body."""
 
     def queued_ticket(model):
         raise OverloadedError
 
     config, state = uvicorn.Config(app, log_config=None, timeout_keep_alive=idle_seconds), ServerState()
-    settings = SimpleNamespace(api_key=None, access_log=False, max_body=100)
+    settings = SimpleNamespace(api_key=None, access_log=False, max_body=100, upload_timeout=upload_seconds)
     gateway = SimpleNamespace(
         settings=settings, metrics=Metrics(), default_model="m", is_full=lambda model: full, queued_ticket=queued_ticket
     )
 
     def connect():
-        return Connection(gateway, config=config, server_state=state, app_state={})
+        return short_cut.ShortCut(gateway, config=config, server_state=state, app_state={})
 
     async with await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0) as server, asyncio.timeout(10):
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
@@ -88,6 +88,141 @@ def test_a_connection_that_falls_silent_is_closed(sent, status, sent_after_the_r
     asyncio.run(visit())
 
 
+async def rest_of(reader):
+    """Until the server closes, which is a reset if it leaves bytes unread."""
+    received = b""
+    with suppress(ConnectionError):
+        while more := await reader.read(4096):
+            received += more
+    return received
+
+
+@pytest.mark.parametrize(
+    ("start", "drop"),
+    [
+        pytest.param(b"", b"\r\n", id="blank lines"),
+        pytest.param(b"GET /", b"x", id="an address"),
+        pytest.param(GET + GET[:-2], b"A: b\r\n", id="headers"),
+        pytest.param(posting(body=bytes(90_000))[:100], b"x", id="a refused body"),
+    ],
+)
+def test_a_request_that_keeps_trickling_is_cut_off(start, drop):
+    async def visit():
+        async with connected(Response("ok"), upload_seconds=IDLE_SECONDS) as (_, writer, connections):
+            writer.write(start)
+            await asyncio.sleep(0.05)
+            assert connections
+            while connections:
+                writer.write(drop)
+                await asyncio.sleep(0.02)
+
+    asyncio.run(visit())
+
+
+def test_each_request_has_its_own_time_and_a_pause_between_them_is_free():
+    async def visit():
+        async with connected(Response("ok"), upload_seconds=IDLE_SECONDS) as (reader, writer, _):
+            for request in GET, upload_to("/detect") + b"body", GET:
+                writer.write(request[:20])
+                await asyncio.sleep(0.02)
+                writer.write(request[20:])
+                await reader.readuntil(b"ok" if request == GET else b"}}")
+                await asyncio.sleep(1.5 * IDLE_SECONDS)
+
+    asyncio.run(visit())
+
+
+@pytest.mark.parametrize("step", [1000, 1 << 20])
+@pytest.mark.parametrize(("excess", "status"), [(0, b"200"), (1, b"400")])
+def test_the_address_and_headers_have_a_limit(step, excess, status):
+    padding = MAX_HEAD_BYTES + excess - len(b"/A: \r\nConnection: close\r\n")
+    request = b"GET / HTTP/1.1\r\nA: %b\r\nConnection: close\r\n\r\n" % (b"a" * padding)
+
+    async def visit():
+        async with connected(Response("ok")) as (reader, writer, _):
+            for start in range(0, len(request), step):
+                writer.write(request[start : start + step])
+                await asyncio.sleep(0.001)
+            reply = await reader.read()
+            assert reply[9:12] == status
+            assert reply.endswith(b"longer than 65536 bytes" if excess else b"ok")
+
+    asyncio.run(visit())
+
+
+CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "unit"),
+    [
+        pytest.param(b"GET /", b"x", id="an address"),
+        pytest.param(GET[:-2] + b"A: ", b"x", id="a header"),
+        pytest.param(GET[:-2], b"A: b\r\n", id="headers"),
+        pytest.param(CHUNKED + b"1\r\nx\r\n0\r\n", b"A: b\r\n", id="trailers"),
+    ],
+)
+def test_what_has_no_end_is_not_kept(start, unit, caplog):
+    async def visit():
+        async with connected(echo) as (reader, writer, _):
+            writer.write(start + unit * (1_000_000 // len(unit)))
+            await rest_of(reader)
+
+    asyncio.run(visit())
+    assert "longer than 65536 bytes" in caplog.text
+
+
+def test_a_long_body_is_not_taken_for_headers():
+    body = bytes(20 * MAX_HEAD_BYTES)
+
+    async def visit():
+        async with connected(echo) as (reader, writer, _):
+            writer.write(posting(target="/", body=body) + CHUNKED + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
+            for _ in range(2):
+                assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+                assert await reader.readexactly(len(body)) == body
+
+    asyncio.run(visit())
+
+
+@pytest.mark.parametrize(
+    ("sent", "reason"),
+    [
+        (b"\x16\x03\x01", b"Invalid method"),
+        (b"CONNECT / HTTP/1.1\r\n\r\n", b"not a proxy"),
+        (b"CONNECT / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n", b"not a proxy"),
+    ],
+)
+def test_what_is_not_a_request_is_told_why(sent, reason):
+    async def visit():
+        async with connected(echo) as (reader, writer, _):
+            writer.write(sent)
+            reply = await reader.read()
+            assert reply[9:12] == b"400"
+            assert reason in reply
+
+    asyncio.run(visit())
+
+
+def test_the_first_of_several_pipelined_requests_learns_that_its_client_has_gone():
+    async def visit():
+        heard = asyncio.Queue()
+
+        async def app(scope, receive, send):
+            while True:
+                heard.put_nowait(kind := (await receive())["type"])
+                if kind == "http.disconnect":
+                    return
+
+        async with connected(app) as (_, writer, connections):
+            writer.write(3 * GET)
+            assert await heard.get() == "http.request"
+            next(iter(connections)).transport.abort()  # as a failed write does
+            assert await heard.get() == "http.disconnect"
+
+    asyncio.run(visit())
+
+
 def test_a_connection_that_waits_for_an_answer_is_not_idle():
     async def slow(scope, receive, send):
         await asyncio.sleep(2 * IDLE_SECONDS)
@@ -116,7 +251,7 @@ async def echo(scope, receive, send):
     ],
 )
 def test_a_body_that_comes_in_pieces(held_seconds, stopped, status, ending, monkeypatch):
-    monkeypatch.setattr(connection, "HELD_SECONDS", held_seconds)
+    monkeypatch.setattr(short_cut, "HELD_SECONDS", held_seconds)
 
     async def visit():
         async with connected(echo, IDLE_SECONDS, full=False) as (reader, writer, connections):

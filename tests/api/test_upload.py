@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from darkserve.api.connection import HELD_SECONDS
+from darkserve.api.short_cut import HELD_SECONDS
 from tests.networks import encoded, scene
 from tests.serve.running import RED, posting, read_reply, until
 
@@ -89,6 +89,34 @@ def test_requests_cut_anywhere_are_answered_in_order(server, pause):
                 (200, "2"),
                 (200, "3"),
             ]
+
+
+@pytest.mark.parametrize("target", ["/detect", "/%64etect", "/v2/models/colours/infer"])
+@pytest.mark.parametrize("pieces", [1, 7])
+def test_an_offer_of_http2_is_ignored(server, target, pieces):
+    """Java's HttpClient makes it by default, and so does `curl --http2`."""
+    common = "X-Request-ID: mine", "Inference-Header-Content-Length: 0"
+    offer = "Upgrade: h2c", "Connection: Upgrade, HTTP2-Settings", "HTTP2-Settings: AAMAAABkAAQAAP__"
+    whole = posting(*common, *offer, target=target)
+    chunked = whole.replace(b"Content-Length: %d" % len(RED), b"Transfer-Encoding: chunked")
+    chunked = chunked.replace(RED, b"%x\r\n%b\r\n0\r\n\r\n" % (len(RED), RED))
+    stream = whole + chunked + whole.replace(b"Connection: ", b"Connection: close, ")
+    with connected(server) as (send, replies):
+        send(posting(*common, target=target))
+        status, _, expected = timeless(read_reply(replies))
+        for start in range(0, len(stream), step := -(-len(stream) // pieces)):
+            send(stream[start : start + step])
+            time.sleep(0.005)
+        assert [timeless(read_reply(replies))[::2] for _ in range(3)] == 3 * [(status, expected)]
+        assert status == 200
+        assert replies.read() == b""
+
+
+@pytest.mark.parametrize("target", ["/detect", "/%64etect"])
+def test_a_length_may_have_any_number_of_leading_zeros(server, target):
+    with connected(server) as (send, replies):
+        send(posting(target=target).replace(b"Content-Length: ", b"Content-Length: " + b"0" * 5000))
+        assert read_reply(replies)[0] == 200
 
 
 def test_a_slow_upload_is_timed_from_its_headers(server):
