@@ -201,7 +201,8 @@ class Bench:
         budget = int(sizes("memory_bytes", use="workspace") + 1.1 * sizes("memory_bytes", use="weights"))
         copies = [self.folder / f"copy{number}" for number in range(4)]
         for copy in copies:
-            shutil.copytree(self.model("large"), copy, copy_function=os.link, dirs_exist_ok=True)
+            if not copy.exists():
+                shutil.copytree(self.model("large"), copy, copy_function=os.link)
         server = self.serve(*copies, "--gpu-memory", budget)
         times, answers = [], []
         for copy in copies * 8:
@@ -330,11 +331,11 @@ def parse_flags() -> argparse.Namespace:
         ("--image", Path, None, "a photo, in place of bench's sample"),
         ("--seconds", int, 6, "of each load"),
         ("--connections", numbers, "64,96,128,192", "for the rate; the peer takes the largest"),
-        ("--peer-workers", numbers, "16,24,32", "the counts to try"),
+        ("--peer-workers", numbers, "16,24,32,48", "the counts to try"),
         ("--soak-requests", int, 200_000, "at least"),
         ("--soak-reloads", int, 20, "a second or two each"),
         ("--serve-flags", str, "", "more flags for darkserve serve"),
-        ("--row-timeout", int, 150, "seconds"),
+        ("--row-timeout", int, 240, "seconds"),
         ("--out", Path, None, "a JSON file, written after each row"),
     ]:
         parser.add_argument(flag, type=kind, default=default, help=f"{text} (%(default)s)")
