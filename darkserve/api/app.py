@@ -27,6 +27,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         summary="An inference server for Darknet (YOLO) models.",
         version=VERSION,
         lifespan=lambda _: gateway.connected(),
+        redirect_slashes=False,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True},

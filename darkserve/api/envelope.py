@@ -43,7 +43,9 @@ class Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        method, path, headers = scope["method"], scope["path"].removesuffix("/") or "/", dict(scope["headers"])
+        # Few clients follow a redirect with their body and key. The server drops the body of a reply to HEAD.
+        scope = {**scope, "path": path, "method": "GET" if method == "HEAD" else method}
         started = scope.setdefault("state", {}).get("started") or time.monotonic()  # `ShortCut` may have held it
         request_id, status, code = request_id_of(headers), 0, ""
 

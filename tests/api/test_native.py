@@ -179,6 +179,21 @@ def test_models_and_probes(server):
     assert server.get("/readyz").json() == {"status": "ready", "device": "cpu", "precision": "fp32"}
 
 
+@pytest.mark.parametrize("path", ["/", "/healthz", "/readyz/", "/models", "/v2/health/ready", "/static/sample.jpg"])
+def test_head_is_answered_as_get_is(server, path):
+    head, get = server.client.head(path), server.get(path)
+    assert (head.status_code, head.content) == (200, b"")
+    assert head.headers["content-length"] == get.headers["content-length"]
+
+
+def test_a_route_may_end_in_a_slash(server, locked_server):
+    assert labels(server.post("/detect/?threshold=0.3", content=RED)) == ["red"]
+    assert server.post("/v1/vision/detection/", files={"image": RED}).json()["success"]
+    assert [refusal(server.get(path)) for path in ("/static/", "/healthz//")] == [(404, "not_found")] * 2
+    assert locked_server.get("/healthz/").status_code == 200
+    assert refusal(locked_server.post("/detect/", content=RED)) == (401, "unauthorized")
+
+
 def test_request_ids(server):
     assert server.get("/models", headers={"X-Request-ID": "mine-17"}).headers["X-Request-ID"] == "mine-17"
     server.wait_for_log(r"\[mine-17\] GET /models 200")
