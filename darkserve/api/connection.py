@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -24,6 +25,25 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
+class _Lingering:
+    """The transport as the last request on it sees it: the reply ends only the writing, if the body is still coming.
+
+    Closing then would reset the connection, and a client that is busy sending would never read its refusal.
+    """
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport = cycle, cycle.transport
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def close(self) -> None:
+        if self._cycle.more_body and self._cycle.response_complete:
+            with suppress(OSError):
+                return self._transport.write_eof()
+        return self._transport.close()
+
+
 class Connection(HttpToolsProtocol):
     """What passes the limits goes on to the `_take` methods, which give it to uvicorn."""
 
@@ -33,7 +53,8 @@ class Connection(HttpToolsProtocol):
         self._amid_request = False
         self._due: float | None = None  # for the rest of a request that no application is reading
         self._head_bytes = 0  # of reads that brought no part of a request to an end, so trailers count too
-        self._cycles: deque[RequestResponseCycle] = deque()
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._fault = ""  # why nothing more is parsed
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -41,26 +62,31 @@ class Connection(HttpToolsProtocol):
         self._wait_for_more()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for cycle in self._cycles:  # uvicorn tells only the last of those pipelined, and the first is the one running
-            if not cycle.response_complete:
-                cycle.disconnected = True
-                cycle.message_event.set()
+        for cycle in self._unanswered:  # uvicorn tells only the last, and the first is the one that is running
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # uvicorn leaves it after a reset, and it keeps all of this until it is due
 
     def data_received(self, data: bytes) -> None:
+        if self._fault:
+            return
         self._unset_keepalive_if_required()
-        self._amid_request = True
         self._head_bytes += len(data)
         try:
             self._parse(data)
         except httptools.HttpParserError as error:
             inner = error.__context__  # the parser wraps what its callbacks raise
-            message = f"Invalid HTTP: {inner if isinstance(inner, httptools.HttpParserError) else error}"[:200]
-            self.logger.warning(message)
-            self.send_400_response(message)
+            cause = inner if isinstance(inner, httptools.HttpParserError) else error
+            self._fault = f"Invalid HTTP: {cause}"[:200]
+            self.logger.warning(self._fault, exc_info=cause.__context__)
+            self._tell_fault()
         else:
             self._wait_for_more()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._amid_request, self._due = True, None
 
     def on_headers_complete(self) -> None:
         self._head_bytes = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
@@ -75,33 +101,43 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._amid_request, self._head_bytes, self._due = False, 0, None
+            self._amid_request, self._head_bytes = False, 0
             self._take_end()
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        super().on_response_complete()
+        if self._fault:
+            self._tell_fault()
+        elif self._amid_request:
+            self._unset_keepalive_if_required()
+            self._wait_for_more()
 
     def _take_headers(self) -> None:
         super().on_headers_complete()
-        self._cycles.append(self.cycle)
-        while self._cycles[0].response_complete:
-            self._cycles.popleft()
+        self._unanswered.append(cycle := self.cycle)
+        if not (cycle.keep_alive and self.parser.should_keep_alive()):
+            cycle.keep_alive, cycle.transport = False, _Lingering(cycle)  # type: ignore[assignment]
 
     def _take_body(self, body: bytes) -> None:
         super().on_body(body)
 
     def _take_end(self) -> None:
         super().on_message_complete()
+        if self._has_said_all:
+            self.transport.close()
 
     def _parse(self, data: bytes | memoryview) -> None:
         """The parser skips the body of a request that offers an upgrade, so it gets that request again without."""
         while True:
             try:
                 self.parser.feed_data(data)
-            except httptools.HttpParserUpgrade as offer:
-                head, data = self._head_without_upgrade(), memoryview(data)[offer.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)  # the old one is finished if the client said `close`
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own is
-                self.parser.feed_data(head)
-            else:
                 return self._check_head()
+            except httptools.HttpParserUpgrade as offer:
+                data = memoryview(data)[offer.args[0] :]
+            head = self._head_without_upgrade()
+            self.parser = httptools.HttpRequestParser(self)  # the old one is finished if the client said `close`
+            self.parser.feed_data(head)
 
     def _check_head(self) -> None:
         if self._head_bytes > MAX_HEAD_BYTES:
@@ -114,19 +150,25 @@ class Connection(HttpToolsProtocol):
         headers = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
         return b"\r\n".join((b"%b %b HTTP/%b" % (method, self.url, version.encode()), *headers, b"", b""))
 
+    def _tell_fault(self) -> None:
+        """Once the whole requests before it have their replies."""
+        if self.transport.is_closing() or (self._unanswered and not self._unanswered[0].more_body):
+            return
+        if self._has_said_all:
+            self.transport.close()
+        else:
+            self.send_400_response(self._fault)
+
     @property
-    def _owes_no_reply(self) -> bool:
-        return self.cycle is None or self.cycle.response_complete
+    def _has_said_all(self) -> bool:
+        return self.cycle is not None and self.cycle.response_complete and not self.cycle.keep_alive
 
     def _wait_for_more(self) -> None:
         """uvicorn starts this timer only as a reply ends, and any later byte stops it, such as a refused body's."""
-        if not self._owes_no_reply:
+        if self._unanswered or self.transport.is_closing():
             return
         seconds: float = self.timeout_keep_alive
         if self._amid_request:
             self._due = self._due or self.loop.time() + self._upload_timeout
             seconds = min(seconds, self._due - self.loop.time())
-        if seconds > 0:
-            self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
-        else:  # a client that never pauses would stop even a timer that is due
-            self.transport.close()
+        self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)

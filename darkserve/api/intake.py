@@ -65,7 +65,7 @@ async def read_body(request: Request, ticket: Ticket) -> bytes:
 
 
 def declared_size(headers: dict[bytes, bytes]) -> int:
-    return int(headers.get(b"content-length", b"").lstrip(b"0") or 0)  # HTTP allows more zeros than `int` does
+    return int(headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)  # HTTP allows more zeros than `int`
 
 
 def check_size(size: int, limit: int) -> None:

@@ -82,7 +82,7 @@ class ShortCut(Connection):
             (parser.get_method(), parser.get_http_version(), parser.should_keep_alive()) == (b"POST", "1.1", True)
             and not (self.expect_100_continue or self.flow.write_paused)
             and len(headers) == len(self.headers)
-            and self._owes_no_reply  # or this reply would overtake an earlier one
+            and not self._unanswered  # or this reply would overtake an earlier one
         )
 
     def _let_go(self) -> Upload | None:

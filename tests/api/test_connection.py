@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import re
 import socket
 import struct
 import weakref
@@ -100,7 +101,6 @@ async def rest_of(reader):
 @pytest.mark.parametrize(
     ("start", "drop"),
     [
-        pytest.param(b"", b"\r\n", id="blank lines"),
         pytest.param(b"GET /", b"x", id="an address"),
         pytest.param(GET + GET[:-2], b"A: b\r\n", id="headers"),
         pytest.param(posting(body=bytes(90_000))[:100], b"x", id="a refused body"),
@@ -119,13 +119,23 @@ def test_a_request_that_keeps_trickling_is_cut_off(start, drop):
     asyncio.run(visit())
 
 
+@pytest.mark.parametrize("sent", [GET[:20], GET + GET[:20], upload_to("/"), upload_to("/detect")])
+def test_a_request_that_stops_halfway_has_no_longer(sent):
+    async def visit():
+        async with connected(Response("ok"), upload_seconds=IDLE_SECONDS) as (reader, writer, _):
+            writer.write(sent)
+            assert (await reader.read()).count(b"HTTP/1.1") == sent.count(b"\r\n\r\n")
+
+    asyncio.run(visit())
+
+
 def test_each_request_has_its_own_time_and_a_pause_between_them_is_free():
     async def visit():
         async with connected(Response("ok"), upload_seconds=IDLE_SECONDS) as (reader, writer, _):
             for request in GET, upload_to("/detect") + b"body", GET:
-                writer.write(request[:20])
-                await asyncio.sleep(0.02)
-                writer.write(request[20:])
+                for piece in request[:20], request[20:-1], request[-1:], b"\r\n":  # old clients add that line
+                    writer.write(piece)
+                    await asyncio.sleep(0.02)
                 await reader.readuntil(b"ok" if request == GET else b"}}")
                 await asyncio.sleep(1.5 * IDLE_SECONDS)
 
@@ -200,6 +210,42 @@ def test_what_is_not_a_request_is_told_why(sent, reason):
             reply = await reader.read()
             assert reply[9:12] == b"400"
             assert reason in reply
+
+    asyncio.run(visit())
+
+
+@pytest.mark.parametrize("fault", [b"nonsense", GET[:-2] + b"A: %b\r\n\r\n" % (b"a" * 70_000), CHUNKED + b"?"])
+def test_a_fault_is_told_after_the_replies_before_it(fault):
+    async def visit():
+        async with connected(echo) as (reader, writer, _):
+            writer.write(2 * (upload_to("/") + b"body") + fault)
+            assert re.findall(rb"HTTP/1.1 (\d+)", await reader.read()) == [b"200", b"200", b"400"]
+
+    asyncio.run(visit())
+
+
+@pytest.mark.parametrize("rest", [b"1\r\nx\r\n0\r\n\r\n", b"?", b""], ids=["whole", "damaged", "absent"])
+def test_a_last_reply_waits_for_the_rest_of_its_request(rest, caplog):
+    async def visit():
+        async with connected(Response("ok"), upload_seconds=30 if rest else 1) as (reader, writer, connections):
+            writer.write(CHUNKED[:-2] + b"Connection: close\r\n\r\n")
+            assert (await reader.read()).endswith(b"ok")
+            assert connections
+            writer.write(rest)
+            while connections:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(visit())
+    assert "Traceback" not in caplog.text
+
+
+def test_a_last_request_may_ask_before_it_sends_its_body():
+    async def visit():
+        async with connected(echo) as (reader, writer, _):
+            writer.write(posting("Connection: close", "Expect: 100-continue", target="/", body=b"body")[:-4])
+            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 100")
+            writer.write(b"body")
+            assert (await reader.read()).endswith(b"body")
 
     asyncio.run(visit())
 

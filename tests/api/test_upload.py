@@ -119,6 +119,24 @@ def test_a_length_may_have_any_number_of_leading_zeros(server, target):
         assert read_reply(replies)[0] == 200
 
 
+def test_a_length_may_have_a_space_after_it(server):
+    with connected(server) as (send, replies):
+        send(posting(body=b"").replace(b"Length: 0", b"Length: 0 "))
+        assert b"bad_image" in read_reply(replies)[2]
+
+
+@pytest.mark.parametrize(("target", "status"), [("/detect", 413), ("/nowhere", 404)])
+@pytest.mark.parametrize(("version", "header"), [(b"1.1", "Connection: close"), (b"1.0", "Accept: */*")])
+def test_a_refusal_reaches_a_client_that_sends_all_first_and_will_not_ask_again(
+    server, target, status, version, header
+):
+    """So do urllib and, unless it is told otherwise, nginx."""
+    with connected(server) as (send, replies):
+        send(posting(header, target=target, body=bytes(20_000_000)).replace(b"1.1", version, 1))
+        assert read_reply(replies)[0] == status
+        assert replies.read() == b""
+
+
 def test_a_slow_upload_is_timed_from_its_headers(server):
     before, request = server.metric("request_seconds_sum", route="/classify"), posting(target="/classify")
     with connected(server) as (send, replies):
