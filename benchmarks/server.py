@@ -32,6 +32,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from benchmarks.server_rig import DARKSERVE, ENVIRONMENT, Server, device_bytes, started, wrk
@@ -105,9 +106,10 @@ class Bench:
     def watched_load(self, server: Server, connections: int, pause_ms: float = 0) -> Figures:
         """A load, and where the server says that the time went."""
         server.wait_for(lambda: not server.metrics()("queue_depth"))
-        before, cpu_before = server.metrics(), server.cpu_seconds()
+        before, cpu_before, stolen_before = server.metrics(), server.cpu_seconds(), psutil.cpu_times().steal
         figures = self.load(server, connections, pause_ms=pause_ms)
         cpu, after = np.subtract(server.cpu_seconds(), cpu_before) / self.flags.seconds, server.metrics()
+        stolen = (psutil.cpu_times().steal - stolen_before) / self.flags.seconds
 
         def gain(name: str, **labels: str) -> float:
             return after(name, **labels) - before(name, **labels)
@@ -122,6 +124,7 @@ class Bench:
             "mean_batch": round(mean("batch_size"), 1),
             "mean_ms": {s: round(1000 * mean("stage_seconds", stage=s), 2) for s in ("decode", "queue", "infer")},
             "cores_used": {"engine": round(cpu[min(1, len(cpu) - 1)], 2), "all": round(cpu.sum(), 2)},
+            "cores_stolen": round(stolen, 2),  # by the host of a virtual machine
         }
 
     def boxes(self, server: Server) -> int:
@@ -151,8 +154,14 @@ class Bench:
         }
 
     def overload(self) -> Figures:
-        best = self.best_run()
-        return self.overloaded(self.serve(self.model("small")), best["requests_per_s"])
+        """A shared host's speed drifts, so each overload is also compared with a load just before it."""
+        best, server, rounds = self.best_run(), self.serve(self.model("small")), []
+        for _ in range(self.flags.overloads):
+            before = self.watched_load(server, best["connections"])["requests_per_s"]
+            run = self.overloaded(server, best["requests_per_s"])
+            rounds.append(run | {"share_of_load_before": round(run["requests_per_s"] / before, 3)})
+        shares = "share_of_best", "share_of_load_before"
+        return {share: statistics.median(run[share] for run in rounds) for share in shares} | {"rounds": rounds}
 
     def sink(self) -> Figures:
         """The most that any way of refusing could keep, with wrk on the same cores."""
@@ -331,6 +340,7 @@ def parse_flags() -> argparse.Namespace:
         ("--image", Path, None, "a photo, in place of bench's sample"),
         ("--seconds", int, 6, "of each load"),
         ("--connections", numbers, "64,96,128,192", "for the rate; the peer takes the largest"),
+        ("--overloads", int, 3, "of the small model"),
         ("--peer-workers", numbers, "16,24,32,48", "the counts to try"),
         ("--soak-requests", int, 200_000, "at least"),
         ("--soak-reloads", int, 20, "a second or two each"),

@@ -20,12 +20,13 @@ def test_rows_with_and_without_wrk(tmp_path):
         + section("yolo", mask=0, anchors="8,8", classes=3, num=1)
     )
     flags = ["--device", "cpu", "--small", cfg, "--large", cfg, "--seconds", "1", "--connections", "4"]
-    flags += ["--rows", "rate,sink,return,many"]
+    flags += ["--rows", "rate,overload,sink,return,many", "--overloads", "1"]
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.server", *flags], cwd=ROOT)
-    rate, sink, returned, many = map(json.loads, output.splitlines())
+    rate, overload, sink, returned, many = map(json.loads, output.splitlines())
     (run,) = rate["runs"]
     assert 5 <= rate["boxes"] <= 50
     assert 0 < run["replies"] <= run["statuses"]["200"]
+    assert set(overload["rounds"][0]["statuses"]) <= {"200", "429"}
     assert sink["share_of_best"] > 0  # on a slow machine, the excess is still pausing when the load ends
     assert (returned["same_bits"], returned["distinct_answers"]) == (True, 1)
     assert (many["distinct_answers"], many["wrong"]) == (20, 0)
