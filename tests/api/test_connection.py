@@ -89,15 +89,6 @@ def test_a_connection_that_falls_silent_is_closed(sent, status, sent_after_the_r
     asyncio.run(visit())
 
 
-async def rest_of(reader):
-    """Until the server closes, which is a reset if it leaves bytes unread."""
-    received = b""
-    with suppress(ConnectionError):
-        while more := await reader.read(4096):
-            received += more
-    return received
-
-
 @pytest.mark.parametrize(
     ("start", "drop"),
     [
@@ -176,7 +167,8 @@ def test_what_has_no_end_is_not_kept(start, unit, caplog):
     async def visit():
         async with connected(echo) as (reader, writer, _):
             writer.write(start + unit * (1_000_000 // len(unit)))
-            await rest_of(reader)
+            with suppress(ConnectionError):  # the server's close is a reset if it leaves bytes unread
+                await reader.read()
 
     asyncio.run(visit())
     assert "longer than 65536 bytes" in caplog.text
