@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Annotated, TypeVar
 
+import orjson
 import typer
-from pydantic_core import to_json
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -36,9 +36,11 @@ def json_line(answer: PictureResult) -> str:
     place = {} if picture.frame is None else {"frame": picture.frame, "time": round(picture.seconds, 6)}
     if picture.timestamp is not None:
         place["timestamp"] = round(picture.timestamp, 6)
-    # to_json is ten times as fast as json.dumps, but refuses a file name that is not UTF-8.
-    reply = to_json({**place, **answer.result.to_dict(), "timing_ms": answer.timing_ms}, ensure_ascii=True)
-    return f'{{"source":{json.dumps(picture.source)},{reply.decode()[1:]}'
+    # orjson is many times as fast as json, but it cannot write ASCII alone, or a file name that is not UTF-8.
+    reply = orjson.dumps({**place, **answer.result.to_dict(), "timing_ms": answer.timing_ms}).decode()
+    if not reply.isascii():
+        reply = json.dumps(orjson.loads(reply), separators=(",", ":"))
+    return f'{{"source":{json.dumps(picture.source)},{reply[1:]}'
 
 
 def heading(picture: Picture) -> str:

@@ -109,6 +109,7 @@ class _Reader:
 
     def __init__(self, container: av.container.InputContainer, stream: av.VideoStream, decoder: Decoder) -> None:
         self._container, self._stream, self._decoder = container, stream, decoder
+        self._format = container.format.name
         self._codec = stream.codec_context.codec.canonical_name  # the decoder's own name may be a library's
         self.count = self._packet_count = 0
         self._started = False  # a recording of a stream may begin between key frames, which is no damage
@@ -118,7 +119,7 @@ class _Reader:
 
     def frames(self) -> Iterator[tuple[av.VideoFrame, float]]:
         """Each with its time in seconds. Its number is `count`."""
-        stream, start, rate = self._stream, None, float(self._stream.guessed_rate or 25)
+        start, rate, tick = None, float(self._stream.guessed_rate or 25), self._stream.time_base or 0
         for packet in self._packets():
             try:
                 frames = self._decoder.decode(packet)
@@ -130,7 +131,7 @@ class _Reader:
             for frame in frames:
                 if frame.is_corrupt:
                     self._note_fault()
-                seconds = self.count / rate if frame.pts is None else float(frame.pts * (stream.time_base or 0))
+                seconds = self.count / rate if frame.pts is None else frame.pts * tick.numerator / tick.denominator
                 start = seconds if start is None else start
                 yield frame, seconds - start
                 self.count += 1
@@ -151,7 +152,7 @@ class _Reader:
                 if packet.size and not blank:
                     yield packet
         except av.FFmpegError:  # FFmpeg trips over a multipart stream's last boundary
-            if self._container.format.name != "mpjpeg" or (self._container.size or end) - end > _LONGEST_BOUNDARY:
+            if self._format != "mpjpeg" or (self._container.size or end) - end > _LONGEST_BOUNDARY:
                 self._note_fault()
         yield None
 
@@ -160,16 +161,17 @@ class _Reader:
         return self._codec in _DENSE_CODECS and packet.size > _LONGEST_PLACEHOLDER and not any(memoryview(packet))
 
     def _data_is_lost(self, packet: av.Packet) -> bool:
-        format_name = self._container.format.name
-        if format_name in ("h264", "hevc"):  # decoders skip zeros between a raw stream's units
+        if self._format in ("h264", "hevc"):  # decoders skip zeros between a raw stream's units
             return bytes(SECTOR) in bytes(packet)
-        if format_name != "mpegts":
+        if self._format != "mpegts":
             return packet.is_corrupt or self._has_hole(packet)
         # FFmpeg also flags the seam of two transport streams that were joined, but there the time does not leap.
         self._recent.append(packet)
+        if not any(recent.is_corrupt for recent in self._recent):
+            return False
         times = [recent.dts for recent in self._recent if recent.dts is not None]
         leap = max((later - earlier for earlier, later in pairwise(times)), default=0)
-        return any(recent.is_corrupt for recent in self._recent) and leap > 2 * (packet.duration or leap)
+        return leap > 2 * (packet.duration or leap)
 
     def _has_hole(self, packet: av.Packet) -> bool:
         """Zeros within one frame leave the file's structure whole, and may decode without an error."""
@@ -178,7 +180,7 @@ class _Reader:
                 decode_whole(jpeg)
             except (ImageError, OSError):
                 return True
-        elif self._codec in _DENSE_CODECS and self._container.format.name in _UNPADDED_FORMATS:
+        elif self._codec in _DENSE_CODECS and self._format in _UNPADDED_FORMATS:
             context = self._stream.codec_context
             return frame_has_hole(bytes(packet), self._codec, context.width * context.height)
         return False
@@ -188,13 +190,13 @@ class _Reader:
             self._first_fault = f"is damaged or cut off near frame {self.count:,}"
 
     def damage(self, path: Path) -> str | None:
-        format_name, index, size = self._container.format.name, self._stream.index_entries, path.stat().st_size
+        index, size = self._stream.index_entries, path.stat().st_size
         # The header's count of frames would not do: a trimmed phone video shows fewer than it holds.
-        bad_byte = first_bad_byte(path, format_name, self._codec)
+        bad_byte = first_bad_byte(path, self._format, self._codec)
         if bad_byte == size or (path.is_file() and any(entry.pos + entry.size > size for entry in index[-1:])):
             return "is cut off"
         if bad_byte is not None:
             return f"is damaged at byte {bad_byte:,}"
-        if format_name == "avi" and self._packet_count < len(index):
+        if self._format == "avi" and self._packet_count < len(index):
             return f"is damaged: its index lists {len(index):,} frames"
         return self._first_fault or (None if self.count else "is cut off or empty")
