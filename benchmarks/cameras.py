@@ -36,6 +36,7 @@ from darkserve.system.resources import usable_cores
 
 RATE = 30
 PHASES = 16  # publishers, so that the cameras' frames do not all come at once
+REPEATS = 3  # of the clip in each of the files that run side by side, so that opening them is a small part
 START_SECONDS = 300  # for every camera to give a frame
 _PLACE = re.compile(rb'"source":"([^"]*)".*?"timestamp":([\d.]+)')  # parsing whole lines would not keep up
 
@@ -142,7 +143,7 @@ def main() -> None:
     parser.add_argument("--overload", type=int, default=160, help="more cameras than can be run")
     parser.add_argument("--files", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=60, help="for each row of cameras")
-    parser.add_argument("--frames", type=int, default=900, help="in a file")
+    parser.add_argument("--frames", type=int, default=900, help="in the clip")
     parser.add_argument("--video-size", type=parse_size, default="1920x1080", metavar="WxH")
     parser.add_argument("--decode", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--footage", type=Path, metavar="VIDEO")
@@ -163,7 +164,8 @@ def main() -> None:
             if count:
                 result = time_cameras([*detect, *track], clip, count, args.seconds, settle=min(5, args.seconds / 2))
                 print(f"| {count} live cameras{' with `--track`' * bool(track)} | {result} |", flush=True)
-        if files := [clip] * args.files:
+        (long_clip := folder / "long.ts").write_bytes(REPEATS * clip.read_bytes())
+        if files := [long_clip] * args.files:
             (rate, _), alone = time_files([*detect, *files]), time_decoding(files, args.decode == "gpu")
             result = (
                 f"{rate:,.0f} frames a second, {rate / alone:.0%} of PyAV's decoding alone on the {args.decode.upper()}"
