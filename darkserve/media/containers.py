@@ -1,5 +1,6 @@
 """Damage in a video file's own structure. FFmpeg's readers of these formats step over it and report nothing."""
 
+import io
 import os
 import struct
 import zlib
@@ -12,6 +13,7 @@ from darkserve.media.zero_fill import SECTOR
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_ASF_PACKET = b"\x82"  # its first byte, as every usual writer sets it
 _ASF_BROADCAST = 1  # the flag of a file whose header gives no sizes
 _START_CODE, _END, _PACK = b"\0\0\1", 0xB9, 0xBA  # of a program stream
 
@@ -63,9 +65,32 @@ def _asf(file: BinaryIO, size: int) -> int | None:
     end = size - packet_bytes if flags & _ASF_BROADCAST else first + count * packet_bytes
     if end > size:
         return size
-    start = _read(file, first, 1)
-    positions = range(first, end, packet_bytes) if packet_bytes and start == b"\x82" else ()
-    return next((position for position in positions if _read(file, position, 1) != start), None)
+    usual = 0 < packet_bytes <= size and _read(file, first, 1) == _ASF_PACKET
+    positions = range(first, end, packet_bytes) if usual else ()
+    return next((at for at in positions if not _is_asf_packet(io.BytesIO(_read(file, at, packet_bytes)))), None)
+
+
+def _is_asf_packet(packet: BinaryIO) -> bool:
+    """It holds payloads. None is empty, and none belongs to stream 0."""
+
+    def field(bits: int) -> int:
+        """The last two bits give its width."""
+        return int.from_bytes(packet.read((0, 1, 2, 4)[bits & 3]), "little")
+
+    start, flags, widths = packet.read(3)[:1], field(1), field(1)
+    for shift in 5, 1, 3:  # the packet's length, its number and its padding
+        field(flags >> shift)
+    packet.read(6)  # its time and duration
+    if start != _ASF_PACKET or not flags & 1:  # one payload, which states no length
+        return start == _ASF_PACKET and field(1) != 0
+    payloads = field(1)
+    for _ in range(payloads & 63):
+        stream, _, _, extra_bytes = field(1), field(widths >> 4), field(widths >> 2), field(widths)
+        packet.seek(extra_bytes, os.SEEK_CUR)
+        if not stream or not (length := field(payloads >> 6)):
+            return False
+        packet.seek(length, os.SEEK_CUR)
+    return payloads != 0
 
 
 def _flv(file: BinaryIO, size: int) -> int | None:

@@ -129,6 +129,18 @@ def test_a_hole_within_one_frame_is_damage(tmp_path, name):
     assert len(read(path, "damaged")) >= COUNT - 10
 
 
+@pytest.mark.parametrize("sound_seconds", [0, 2])
+def test_a_hole_over_the_start_of_a_frame_in_wmv_is_damage(tmp_path, sound_seconds):
+    """FFmpeg then drops the rest of that packet, with its frames."""
+    data = write(path := tmp_path / "a.wmv", sound_seconds=sound_seconds).read_bytes()
+    assert len(read(path)) == COUNT
+    with av.open(path) as container:
+        starts = [data.find(bytes(packet)[:40]) for packet in container.demux(video=0) if packet.size]
+    for at in [start - 30 for start in starts[1:-1] if start > 0]:
+        path.write_bytes(data[:at] + bytes(100) + data[at + 100 :])
+        read(path, "damaged")
+
+
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.webm", "a.wmv", "a.mjpeg", "av1.mp4", "divx3.avi"])
 def test_a_large_still_picture_is_no_damage(tmp_path, name):
     page = np.full((1080, 1920, 3), 255, np.uint8)
