@@ -13,9 +13,8 @@ RUN find /opt/darkserve -name "libonnxruntime.so.*" -delete
 
 FROM build-cpu AS build-gpu
 RUN pip --python /opt/darkserve install --no-cache-dir --constraint constraints.txt ".[cuda12]"
-# A second build of NVRTC, CuPy's optional sorting routines, and nvImageCodec's modules for other Pythons.
-RUN find /opt/darkserve -type f \( -name "libnvrtc*.alt.so.*" -o -path "*/cupy/cuda/thrust.*.so" \
-    -o -name "nvimgcodec_impl.*.so" ! -name "*.cpython-311-*" \) -delete
+# A second build of NVRTC, and CuPy's optional sorting routines.
+RUN find /opt/darkserve -type f \( -name "libnvrtc*.alt.so.*" -o -path "*/cupy/cuda/thrust.*.so" \) -delete
 
 FROM base AS runtime
 RUN useradd --uid 10001 --create-home darkserve && install -d --owner darkserve /cache

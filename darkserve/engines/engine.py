@@ -42,6 +42,21 @@ class Jpeg(NamedTuple):
     orientation: int  # EXIF's
     decode: Callable[[], np.ndarray]  # on the host, upright; it raises ImageError for a damaged file
 
+    def stored_size(self) -> tuple[int, int]:
+        """Height and width before the file's orientation is applied."""
+        height, width, _ = self.shape
+        return (width, height) if self.orientation > 4 else (height, width)
+
+    def upright_steps(self) -> tuple[int, int, int]:
+        """In bytes of the stored pixels: where the upright image starts, and the steps down and across it."""
+        (height, width), start = self.stored_size(), 0
+        down, across = 3 * width, 3
+        if self.orientation in (3, 4, 6, 7):
+            start, down = start + (height - 1) * down, -down
+        if self.orientation in (2, 3, 7, 8):
+            start, across = start + (width - 1) * across, -across
+        return (start, across, down) if self.orientation > 4 else (start, down, across)
+
 
 class ColourMatrix(NamedTuple):
     """From 8-bit YUV to RGB. The factors are in 8192ths, and each product is rounded down before the sum.

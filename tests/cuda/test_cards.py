@@ -19,6 +19,7 @@ from darkserve.graph.int8 import as_int8, calibrated_by_peaks
 from tests import networks
 from tests.cuda.convolutions import CONVOLUTIONS
 from tests.cuda.mock.card import CudaError
+from tests.cuda.mock.nvjpeg import Nvjpeg
 from tests.graph import cases
 
 PASCAL, T4, AMPERE = ("NVIDIA GeForce GTX 1080", 61), ("Tesla T4", 75), ("NVIDIA GeForce RTX 3060", 86)
@@ -235,14 +236,30 @@ def test_jpegs_that_the_card_does_not_take_are_decoded_on_the_host(jpeg_unit, mo
         frame("plain", upright),
         Frame(upright, Placement(64, 64)),
         frame("progressive", upright, progressive=True),
+        frame("another size", np.tile(upright, (2, 2, 1))),  # it would be written past its place
         frame("turned", np.rot90(upright), 6),
         frame("upside down", upright[::-1, ::-1], 3),
     ]
     for found in engine.detect(frames, [Selection()] * len(frames)):
         np.testing.assert_allclose(found.boxes, [[0.375, 0.625, 0.25, 0.25]], atol=1e-6)
-    assert on_host == (["progressive"] if jpeg_unit else ["plain", "progressive", "turned", "upside down"])
+    refused = ["progressive", "another size"]
+    assert on_host == (refused if jpeg_unit else ["plain", *refused, "turned", "upside down"])
     with pytest.raises(ImageError):
         engine.detect([frame("cut", upright, cut=-20)], [Selection()])
+
+
+def test_any_failure_of_the_jpeg_decoder_means_the_cpu(mock_card, detector_cfg, monkeypatch, caplog):
+    mock_card(jpeg_unit=True)
+    monkeypatch.delattr(Nvjpeg, "nvjpegDecodeBatched")
+    assert not darkserve.load(detector_cfg)._runner.engine.decodes_jpeg()
+    assert "JPEGs are decoded on the CPU" in caplog.text
+
+
+def test_a_jpeg_decoder_that_gives_other_colours_is_not_used(mock_card, detector_cfg, monkeypatch, caplog):
+    mock_card(jpeg_unit=True)
+    monkeypatch.setattr(Nvjpeg, "error", 2)
+    assert not darkserve.load(detector_cfg)._runner.engine.decodes_jpeg()
+    assert "gives other pixels" in caplog.text
 
 
 def test_a_failed_device_is_not_taken_for_a_full_one(mock_card):

@@ -68,8 +68,8 @@ def test_warm_requests_allocate_nothing(detector_cfg, monkeypatch, either_card, 
     model = darkserve.load(detector_cfg, device="cuda", precision="fp16")
     model._runner.engine.warm(4)
     scenes = [networks.scene(size=(64 * k, 48 * k)) for k in range(1, 9)]
-    for name in "Buffer.__init__", "capture":
-        monkeypatch.setattr(f"{driver.__name__}.{name}", lambda *_, **__: pytest.fail("allocated or captured"))
+    for name in "Buffer.__init__", "Graph":
+        monkeypatch.setattr(f"{driver.__name__}.{name}", lambda *_, **__: pytest.fail("allocated or built"))
     calls = range(100 if either_card else 1000)
     pooled = either_card or cupy.get_default_memory_pool().total_bytes()  # the mock has no pool
     with ThreadPoolExecutor(4) as pool:
@@ -173,7 +173,21 @@ def test_a_slot_is_idle_after_an_error(new_workspace):
         assert slot.stream.done
 
 
-def test_returning_weights_keep_their_captured_graphs(monkeypatch, no_fallback):
+def test_another_thread_may_wait_for_the_whole_device(no_fallback):
+    """As a video decoder does when it starts, and PyTorch when it is asked to."""
+    from cupy.cuda import runtime
+
+    graph = cases.mobile()
+    engine, x = open_engine(graph, "fp32", 0), cases.some_input(graph, 8)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(lambda: [engine.forward(x[:count])[0] for count in range(1, 9)])
+        while not running.done():
+            runtime.deviceSynchronize()
+    for found in running.result():
+        np.testing.assert_allclose(found, graph.run(x[: len(found)])[0], rtol=1e-3, atol=1e-3)
+
+
+def test_returning_weights_keep_their_cuda_graphs(monkeypatch, no_fallback):
     from darkserve.engines.cuda import driver
 
     graph = cases.mobile()
@@ -183,7 +197,7 @@ def test_returning_weights_keep_their_captured_graphs(monkeypatch, no_fallback):
     other = open_engine(scaled(graph, 1, 0.5), "fp16", 0)  # which would take the place that a plain allocation left
     other.forward(x)
     engine.unpark()
-    monkeypatch.setattr(driver, "capture", lambda *_: pytest.fail("captured again"))
+    monkeypatch.setattr(driver, "Graph", lambda *_: pytest.fail("built again"))
     np.testing.assert_array_equal(engine.forward(x)[0], before)
 
 

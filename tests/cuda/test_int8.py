@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from darkserve.engines.cuda import open_engine
+from darkserve.engines.cuda.launch import Node
 from darkserve.formats.darknet.seeded import seeded_network
 from darkserve.graph import ops
 from darkserve.graph.columns import WIDTHS, Levels, PackedKernel, pack, unpack
@@ -90,7 +91,7 @@ def check_each_kernel(graph, x, workspace):
     for step, launch in zip(network.plans[DType.FP16].steps, launches, strict=True):
         first, second, result = scales_of(step.op)
         inputs = [last_image(view, context, workspace) * (second if k else first) for k, view in enumerate(step.inputs)]
-        workspace.gpu.launch(launch, workspace.stream)
+        workspace.gpu.graph([Node(launch)]).launch(workspace.stream)
         expected = step.op.run(*inputs) / result
         for view in step.outputs:
             got, want = last_image(view, context, workspace), expected[:, : view.shape.channels]

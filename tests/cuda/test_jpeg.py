@@ -26,7 +26,7 @@ def engine():
     graph = net.finish(net.add(ops.Gather(np.arange(3 * SIDE * SIDE, dtype=np.int32).reshape(-1, 1, 1)), 0))
     engine = open_engine(graph, "fp32", 0)
     if not engine.decodes_jpeg():
-        pytest.skip("needs nvImageCodec and a card that it can decode on")
+        pytest.skip("needs nvJPEG and a card with a JPEG unit")
     return engine
 
 

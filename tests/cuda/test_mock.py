@@ -8,7 +8,7 @@ import pytest
 
 from darkserve.engines import cuda
 from darkserve.engines.cuda.arguments import Pointer
-from darkserve.engines.cuda.launch import Launch, Module, TensorMap
+from darkserve.engines.cuda.launch import Launch, Module, Node, TensorMap
 from tests.cuda.mock.card import Card, Misuse
 from tests.cuda.mock.libraries import DEVICE_MODULES, plugged_in
 from tests.graph import cases
@@ -48,7 +48,7 @@ def freed(driver):
 def launch(driver, stream, address, **changes):
     arguments = Pointer(address), c_int64(1)
     plain = Launch(Module("weights", (("HALF", False),)), "split_filters", (1,), 32, arguments)
-    driver.Gpu(0).launch(plain._replace(**changes), stream)
+    driver.Gpu(0).graph([Node(plain._replace(**changes))]).launch(stream)
 
 
 MISUSES = {
@@ -59,7 +59,6 @@ MISUSES = {
     "bad cluster": lambda *given: launch(*given, grid=(3,), cluster=2),
     "box is too large": lambda *given: launch(*given, arguments=(TensorMap(given[2], (64, 9), (128,), (64, 257)),)),
     "not aligned": lambda *given: launch(*given, arguments=(TensorMap(given[2], (60, 9), (120,), (64, 8)),)),
-    "being captured": lambda driver, stream, address: driver.capture(stream, stream.synchronize),
 }
 
 

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import darkserve
-from darkserve.engines.cuda.jpeg import open_decoder, upright_steps
 from darkserve.media.decode import decode, for_device
 from tests import networks
 
@@ -22,7 +21,7 @@ def with_orientation(orientation):
 def test_the_steps_turn_the_stored_pixels_upright(orientation):
     data = with_orientation(orientation)
     jpeg, stored = for_device(data, 10**8), decode(with_orientation(1))
-    start, down, across = upright_steps(jpeg)
+    start, down, across = jpeg.upright_steps()
     y, x, channel = np.indices(jpeg.shape)
     np.testing.assert_array_equal(stored.ravel()[start + y * down + x * across + channel], decode(data))
     np.testing.assert_array_equal(jpeg.decode(), decode(data))
@@ -38,12 +37,6 @@ def test_no_cut_off_file_is_left_for_the_device():
 def test_a_file_filled_up_with_zeros_is_not_left_for_the_device():
     data = networks.encoded(PIXELS, "JPEG")
     assert not for_device(data[:-100] + bytes(98) + data[-2:], 10**8)
-
-
-def test_any_failure_of_the_gpus_decoder_means_the_cpu(monkeypatch, caplog):
-    monkeypatch.setattr("darkserve.engines.cuda.jpeg.JpegDecoder", lambda _: object())
-    assert open_decoder(0, 1, 0, 0) is None
-    assert "JPEGs are decoded on the CPU" in caplog.text
 
 
 def test_other_files_are_not_left_for_the_device():

@@ -1,18 +1,19 @@
-"""One GPU, through CuPy: memory, streams, loaded kernels and captured graphs."""
+"""One GPU, through CuPy: memory, streams, loaded kernels and CUDA graphs."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_ubyte
 from functools import partial
 
 import cupy
 import numpy as np
-from cupy.cuda import Event, Graph, Stream, driver, runtime
+from cupy.cuda import Event, Stream, driver, runtime
 
 from darkserve.engines.cuda import libcuda, nvrtc
 from darkserve.engines.cuda.arch import DEPENDENT_LAUNCH_DRIVER, DeviceProperties, arch_spec, standing_in
-from darkserve.engines.cuda.launch import Launch, Module
+from darkserve.engines.cuda.launch import Launch, Module, Node
+from darkserve.engines.cuda.libcuda import Graph
 from darkserve.errors import DeviceError, DeviceMemoryError
 
 __all__ = ["Buffer", "Event", "Gpu", "Graph", "Stream"]
@@ -120,10 +121,14 @@ class Gpu:
             self._functions[module, name] = function
         return self._functions[module, name]
 
-    def launch(self, launch: Launch, stream: Stream, *, early: bool = False) -> None:
-        """With `early`, a kernel may start, where the card can, while the one before it still runs."""
-        function = self._function(launch.module, launch.function)
-        libcuda.launch(function, launch, stream.ptr, early and self.properties.arch.dependent_launch)
+    def launch(self, launch: Launch, stream: Stream) -> None:
+        libcuda.launch(self._function(launch.module, launch.function), launch, stream)
+
+    def graph(self, nodes: Sequence[Node]) -> Graph:
+        self.load(node.launch.module for node in nodes)
+        if not self.properties.arch.dependent_launch:
+            nodes = [node._replace(early=False) for node in nodes]
+        return Graph(nodes, [self._function(node.launch.module, node.launch.function) for node in nodes])
 
 
 def new_stream() -> Stream:
@@ -151,15 +156,6 @@ def upload(target: int, array: np.ndarray, stream: Stream) -> None:
 
 def clear(target: int, size: int, stream: Stream) -> None:
     runtime.memsetAsync(target, 0, size, stream.ptr)
-
-
-def capture(stream: Stream, enqueue: Callable[[], None]) -> Graph:
-    stream.begin_capture(runtime.streamCaptureModeRelaxed)  # other threads go on copying and allocating
-    try:
-        enqueue()
-    finally:
-        graph = stream.end_capture()
-    return graph
 
 
 def milliseconds(graph: Graph, stream: Stream, replays: int = 1) -> float:

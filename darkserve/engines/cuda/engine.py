@@ -1,4 +1,4 @@
-"""The CUDA engine: bytes go up, one captured graph replays, and only results come down."""
+"""The CUDA engine: bytes go up, one CUDA graph replays, and only results come down."""
 
 import logging
 import statistics
@@ -69,7 +69,7 @@ class CudaEngine:
         return self._loaded.workspace.size if self._loaded else 0
 
     def decodes_jpeg(self) -> bool:
-        return self.network.workspace.jpeg_decoder.result() is not None
+        return bool(self.network.workspace.jpeg_decoders.result())
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         shapes = self.network.graph.output_shapes
@@ -131,9 +131,9 @@ class CudaEngine:
     def time_forward(self, x: np.ndarray) -> float:
         workspace = self.network.workspace
         with self._gpu.current(), workspace.lock:
-            captured = self.network.captured(self._make_resident(x))
-            replays = 20 if driver.milliseconds(captured, workspace.stream, 3) < 50 else 3
-            return statistics.median(driver.milliseconds(captured, workspace.stream, replays) for _ in range(5))
+            graph = self.network.cuda_graph(self._make_resident(x))
+            replays = 20 if driver.milliseconds(graph, workspace.stream, 3) < 50 else 3
+            return statistics.median(driver.milliseconds(graph, workspace.stream, replays) for _ in range(5))
 
     def time_kernels(self, x: np.ndarray) -> list[KernelTime]:
         network = self.network
@@ -198,10 +198,10 @@ def _run(network: Network, purpose: Purpose, dtype: DType, slot: Slot, tasks: Se
     if not staged.refused:
         network.compile(request)
         with workspace.lock:
-            captured, header = network.captured(request), Header(workspace.header, request.batch)
+            graph, header = network.cuda_graph(request), Header(workspace.header, request.batch)
             workspace.stream.wait_event(slot.arrived)
             driver.copy(header.address, staged.header, header.size, workspace.stream)
-            captured.launch(workspace.stream)
+            graph.launch(workspace.stream)
             slot.done.record(workspace.stream)
     for_host = {*staged.refused, *staged.doubtful()}
     (slot.arrived if staged.refused else slot.done).synchronize()

@@ -1,94 +1,69 @@
-"""Decoding JPEGs on the GPU with nvImageCodec, into memory that the resize kernel reads."""
+"""Decoding JPEGs on the card's JPEG unit, into memory that the resize kernel reads."""
 
 import io
 import logging
-import os
-import threading
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from types import SimpleNamespace
-from typing import Any
+from itertools import compress
 
 import numpy as np
 from PIL import Image
 
+from darkserve.engines.cuda import driver, nvjpeg
+from darkserve.engines.cuda.driver import Buffer, Gpu, Stream
+from darkserve.engines.cuda.jpeg_check import JpegChecker
 from darkserve.engines.engine import Jpeg
 
 log = logging.getLogger(__name__)
 
 
-@cache
-def _library() -> Any:
-    os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")  # it logs errors for the formats that we do not use
-    from nvidia import nvimgcodec
-
-    return nvimgcodec
-
-
-def stored_size(jpeg: Jpeg) -> tuple[int, int]:
-    """Height and width before the file's orientation is applied."""
-    height, width, _ = jpeg.shape
-    return (width, height) if jpeg.orientation > 4 else (height, width)
-
-
-def upright_steps(jpeg: Jpeg) -> tuple[int, int, int]:
-    """In bytes of the stored pixels: where the upright image starts, and the steps down and across it."""
-    (height, width), start = stored_size(jpeg), 0
-    down, across = 3 * width, 3
-    if jpeg.orientation in (3, 4, 6, 7):
-        start, down = start + (height - 1) * down, -down
-    if jpeg.orientation in (2, 3, 7, 8):
-        start, across = start + (width - 1) * across, -across
-    return (start, across, down) if jpeg.orientation > 4 else (start, down, across)
-
-
-@lru_cache(maxsize=256)
-def _target(address: int, height: int, width: int, stream: int) -> Any:
-    layout = {"shape": (height, width, 3), "typestr": "|u1", "data": (address, False), "version": 3}
-    return _library().as_image(SimpleNamespace(__cuda_array_interface__=layout), stream)
-
-
 class JpegDecoder:
-    """The card's JPEG unit. nvJPEG's other decoder, which needs none, is no quicker than the host's, nor as exact.
+    """For one batch at a time. nvJPEG's software decoder is no quicker than the host's, nor as exact.
 
-    All threads share one decoder: with one each, the server answers a third fewer requests.
     The resize turns the image upright, since the unit knows only some turns.
     """
 
-    def __init__(self, device: int, slots: int) -> None:
-        from darkserve.engines.cuda.driver import Gpu
-        from darkserve.engines.cuda.jpeg_check import JpegChecker
+    def __init__(self, gpu: Gpu) -> None:
+        self._unit = nvjpeg.HardwareDecoder()
+        self.checker = JpegChecker(gpu)
 
-        library = _library()
-        self._decoder = library.Decoder(device, 1, [library.Backend(library.BackendKind.HW_GPU_ONLY)])
-        self._parameters, self._lock = library.DecodeParams(apply_exif_orientation=False), threading.Lock()
-        gpu = Gpu(device)
-        self.checkers = [JpegChecker(gpu) for _ in range(slots)]
-
-    def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: int) -> list[bool]:
+    def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: Stream) -> list[bool]:
         """Whether it took each file, whole or not. The pixels are there once the stream has come this far."""
-        targets = [_target(address, *stored_size(jpeg), stream) for jpeg, address in zip(jpegs, addresses, strict=True)]
+        images = [
+            nvjpeg.Image(jpeg.data.ctypes.data, jpeg.data.size, address, *jpeg.stored_size())
+            for jpeg, address in zip(jpegs, addresses, strict=True)
+        ]
+        taken = [*map(self._unit.takes, images)]
         try:
-            sources = [_library().CodeStream(jpeg.data) for jpeg in jpegs]
-            with self._lock:
-                images = self._decoder.decode(sources, images=targets, params=self._parameters, cuda_stream=stream)
-        except (RuntimeError, ValueError) as error:
-            log.debug("nvImageCodec refused a batch: %s", error)
+            if any(taken):
+                self._unit.decode([*compress(images, taken)], stream.ptr)
+        except nvjpeg.NvjpegError as error:
+            log.debug("nvJPEG refused a batch: %s", error)
             return [False] * len(jpegs)
-        return [image is not None for image in images]
+        return taken
 
 
-def open_decoder(device: int, slots: int, scratch: int, stream: int) -> JpegDecoder | None:
-    """None where nvImageCodec is not installed or does not work, or the card has no JPEG unit."""
-    sample, file = np.zeros((64, 64, 3), np.uint8), io.BytesIO()
-    Image.fromarray(sample).save(file, "JPEG")
-    jpeg = Jpeg(np.frombuffer(file.getvalue(), np.uint8), sample.shape, 1, sample.copy)
+def _decodes_as_the_host(decoder: JpegDecoder) -> bool:
+    """Versions of nvJPEG differ in how they widen the colour planes."""
+    colours, file = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8), io.BytesIO()
+    Image.fromarray(colours).resize((96, 64), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+    expected = np.asarray(Image.open(file))
+    jpeg = Jpeg(np.frombuffer(file.getvalue(), np.uint8), expected.shape, 1, expected.copy)
+    pixels, stream = Buffer(expected.size, pinned=True), driver.new_stream()
+    decoder.checker.start([jpeg.data])
+    taken = decoder.decode([jpeg], [pixels.address], stream) == decoder.checker.verdicts() == [True]
+    stream.synchronize()
+    return taken and np.allclose(pixels.host, expected.ravel().astype(int), rtol=0, atol=1)
+
+
+def open_decoders(gpu: Gpu, count: int) -> list[JpegDecoder]:
+    """None at all where nvJPEG is not installed or does not work, or the card has no JPEG unit."""
     try:
-        decoder = JpegDecoder(device, slots)
-        decoder.checkers[0].start([jpeg.data])
-        works = decoder.decode([jpeg], [scratch], stream) == decoder.checkers[0].verdicts() == [True]
-        return decoder if works else None
+        with gpu.current():
+            decoders = [JpegDecoder(gpu) for _ in range(count)]
+            if _decodes_as_the_host(decoders[0]):
+                return decoders
+        log.warning("JPEGs are decoded on the CPU, since the GPU's decoder gives other pixels")
     except Exception as error:  # the CPU can always decode
-        level = logging.DEBUG if isinstance(error, ImportError | RuntimeError) else logging.WARNING
+        level = logging.DEBUG if isinstance(error, ImportError | nvjpeg.NvjpegError) else logging.WARNING
         log.log(level, "JPEGs are decoded on the CPU, since the GPU's decoder did not start: %r", error)
-        return None
+    return []

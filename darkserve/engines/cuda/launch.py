@@ -43,6 +43,14 @@ class Launch(NamedTuple):
     cluster: int = 1
 
 
+class Node(NamedTuple):
+    """A launch in a CUDA graph."""
+
+    launch: Launch
+    after: tuple[int, ...] = ()  # the numbers of the nodes that it waits for
+    early: bool = False  # where the card can, it starts while they still run, and its kernel does the waiting
+
+
 class Span(NamedTuple):
     address: int
     bytes: int
@@ -77,7 +85,7 @@ class LaunchContext:
     batch: int
     arena: int
     overflow: int  # an int for each image
-    split_scratch: tuple[SplitScratch, ...]  # the main stream's, then that of the steps that run aside
+    split_scratch: tuple[SplitScratch, ...]  # the main branch's, then that of the steps that run aside
     filters: Mapping[object, Span]  # by the operation that owns them, in this precision
     tables: Mapping[object, Span]  # biases, indices and int8 filters, which are the same in any precision
 

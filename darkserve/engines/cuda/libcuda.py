@@ -1,12 +1,15 @@
-"""The driver calls that CuPy does not bind, through cuda.bindings: attributes, launches and tensor maps."""
+"""The driver calls that CuPy does not bind, through cuda.bindings: attributes, launches, graphs and tensor maps."""
 
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import addressof, c_float, c_int, c_void_p
 from typing import Any
 
 from cuda.bindings import driver as cu
-from cupy.cuda import driver
+from cupy.cuda import Stream, driver
 
-from darkserve.engines.cuda.launch import Launch, TensorMap
+from darkserve.engines.cuda.launch import Launch, Node, TensorMap
 
 
 def call(function: str, *arguments: object) -> Any:
@@ -45,22 +48,61 @@ def _value(argument: Any) -> Any:
     return argument
 
 
-def launch(function: int, launch: Launch, stream: int, early: bool) -> None:
-    attributes = []
-    if early:
-        attributes.append(dependent := cu.CUlaunchAttribute())
-        dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        dependent.value.programmaticStreamSerializationAllowed = 1
-    if launch.cluster > 1:
-        attributes.append(cluster := cu.CUlaunchAttribute())
-        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-    config.sharedMemBytes, config.hStream = launch.shared_bytes, cu.CUstream(stream)
-    config.attrs, config.numAttrs = attributes, len(attributes)
+@contextmanager
+def _arguments(launch: Launch) -> Iterator[int]:
+    """The address of an array of pointers to them."""
     values = [*map(_value, launch.arguments)]
     addresses = (value.getPtr() if isinstance(value, cu.CUtensorMap) else addressof(value) for value in values)
     pointers = (c_void_p * len(values))(*addresses)
-    call("cuLaunchKernelEx", config, cu.CUfunction(function), addressof(pointers), 0)
+    yield addressof(pointers)
+
+
+def launch(function: int, launch: Launch, stream: Stream) -> None:
+    assert launch.cluster == 1, "only a graph launches clusters"
+    sizes = *(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.shared_bytes
+    with _arguments(launch) as arguments:
+        call("cuLaunchKernel", function, *sizes, stream.ptr, arguments, 0)
+
+
+class Graph:
+    """It is built node by node. A capture from a stream would fail whenever another thread waits for the whole device,
+    as a video decoder does when it starts, and would fail that thread's call too.
+    """
+
+    def __init__(self, nodes: Sequence[Node], functions: Sequence[int]) -> None:
+        template = call("cuGraphCreate", 0)
+        try:
+            added: list[Any] = []
+            for node, function in zip(nodes, functions, strict=True):
+                added.append(_add_node(template, function, node.launch, [added[k] for k in node.after], node.early))
+            self._handle = call("cuGraphInstantiate", template, 0)
+        finally:
+            cu.cuGraphDestroy(template)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self._handle).atexit = False
+
+    def upload(self, stream: Stream) -> None:
+        call("cuGraphUpload", self._handle, stream.ptr)
+
+    def launch(self, stream: Stream) -> None:
+        call("cuGraphLaunch", self._handle, stream.ptr)
+
+
+def _add_node(graph: Any, function: int, launch: Launch, after: list[Any], early: bool) -> Any:
+    kernel, waits = cu.CUDA_KERNEL_NODE_PARAMS(), [] if early else after
+    kernel.func, kernel.sharedMemBytes = cu.CUfunction(function), launch.shared_bytes
+    kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ = (*launch.grid, 1, 1)[:3]
+    kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ = launch.threads, 1, 1
+    with _arguments(launch) as kernel.kernelParams:
+        node = call("cuGraphAddKernelNode", graph, waits, len(waits), kernel)
+    if launch.cluster > 1:
+        value = cu.CUkernelNodeAttrValue()
+        value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = launch.cluster, 1, 1
+        call("cuGraphKernelNodeSetAttribute", node, cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value)
+    if early:
+        edge = cu.CUgraphEdgeData()
+        edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        add_edges = "cuGraphAddDependencies" + "_v2" * (cu.CUDA_VERSION < 13000)
+        for source in after:
+            call(add_edges, graph, [source], [node], [edge], 1)
+    return node

@@ -1,4 +1,4 @@
-"""One graph's weights on the device, and its captured CUDA graphs."""
+"""One graph's weights on the device, and its CUDA graphs."""
 
 import logging
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem, Variant
 from darkserve.engines.cuda.launch import Launch, LaunchContext
 from darkserve.engines.cuda.pre_post import Purpose, pre_post_launches
-from darkserve.engines.cuda.schedule import make_plans, plan_launches, problems
+from darkserve.engines.cuda.schedule import graph_nodes, make_plans, plan_launches, problems
 from darkserve.engines.cuda.tuning import contenders, within_time
 from darkserve.engines.cuda.weights import Weights
 from darkserve.engines.cuda.workspace import Workspace
@@ -28,7 +28,7 @@ def bucket(images: int) -> int:
 
 
 class Request(NamedTuple):
-    """What one captured graph does."""
+    """What one CUDA graph does."""
 
     purpose: Purpose | None  # None: the network alone, on what lies in the arena
     dtype: DType
@@ -47,8 +47,8 @@ class Network:
             self._load("fp32")
         self._fp32_twin: Network | None = None
         self._compiled: set[Request] = set()
-        self._captured: dict[Request, driver.Graph] = {}
-        self._captured_at = (0, 0)
+        self._cuda_graphs: dict[Request, driver.Graph] = {}
+        self._built_at = (0, 0)
 
     def _load(self, precision: Precision) -> None:
         self.precision, self.dtype = precision, DType.FP32 if precision == "fp32" else DType.FP16
@@ -106,7 +106,9 @@ class Network:
             for problem in run:
                 with workspace.lock:
                     workspace.tuner.measure(problem, launches(problem), workspace.stream)
-                    self._captured = {key: kept for key, kept in self._captured.items() if key.batch != problem.batch}
+                    self._cuda_graphs = {
+                        key: kept for key, kept in self._cuda_graphs.items() if key.batch != problem.batch
+                    }
 
     def warm(self, max_batch: int) -> None:
         """Takes the memory first, so that a batch which does not fit fails at once."""
@@ -115,7 +117,7 @@ class Network:
         buckets = sorted({bucket(images) for images in range(1, max_batch + 1)}, reverse=True)
         requests = [Request(purpose, self.dtype, batch) for batch in buckets]
         requests += [Request(purpose, DType.FP32, 1)] * (self.precision == "fp16")  # for an image that overflows
-        decoder = self.workspace.jpeg_decoder
+        decoders = self.workspace.jpeg_decoders
         self.workspace.fill_slots()
         try:
             self.context(self.dtype, buckets[0])
@@ -123,52 +125,32 @@ class Network:
             self.compile(*requests)
             for request in requests:
                 with self.workspace.lock:
-                    self.captured(request).upload(self.workspace.stream)
+                    self.cuda_graph(request).upload(self.workspace.stream)
         except BaseException:
             with self.workspace.lock:
                 self.workspace.release(self)  # or a smaller batch would find the memory taken
             raise
-        decoder.result()
+        decoders.result()
 
     @property
     def _addresses(self) -> tuple[int, int]:
-        """What captured graphs depend on. Weights move only on a device with no virtual memory."""
+        """What CUDA graphs depend on. Weights move only on a device with no virtual memory."""
         return self.workspace.generation, self.weights.address
 
-    def captured(self, request: Request) -> driver.Graph:
+    def cuda_graph(self, request: Request) -> driver.Graph:
         """Hold the workspace's lock until the graph has been launched."""
-        if request not in self._captured or self._captured_at != self._addresses:
-            graph = self._capture(request)  # which may itself move the workspace
-            if self._captured_at != self._addresses:
-                self._captured, self._captured_at = {}, self._addresses
-            self._captured[request] = graph
-        return self._captured[request]
+        if request not in self._cuda_graphs or self._built_at != self._addresses:
+            graph = self._build(request)  # which may itself move the workspace
+            if self._built_at != self._addresses:
+                self._cuda_graphs, self._built_at = {}, self._addresses
+            self._cuda_graphs[request] = graph
+        return self._cuda_graphs[request]
 
-    def _capture(self, request: Request) -> driver.Graph:
-        gpu, main, side = self.workspace.gpu, self.workspace.stream, self.workspace.side_stream
-        before, own, after = self.launches(request)
-        gpu.load(launch.module for launch in before + own + after)
-
-        def enqueue() -> None:
-            for launch in before:
-                gpu.launch(launch, main)
-            forked = was_aside = False
-            try:
-                for step, launch in zip(self.plans[request.dtype].steps, own, strict=True):
-                    if forks := step.aside and not was_aside:
-                        side.wait_event(main.record(driver.new_event()))
-                    forked, was_aside = forked or forks, step.aside
-                    gpu.launch(launch, side if step.aside else main, early=not forks)
-            finally:  # a kernel's first use can run out of memory, and a capture left forked would fail the device
-                if forked:
-                    main.wait_event(side.record(driver.new_event()))
-            for launch in after:
-                gpu.launch(launch, main)
-
-        return driver.capture(main, enqueue)
+    def _build(self, request: Request) -> driver.Graph:
+        return self.workspace.gpu.graph(graph_nodes(self.plans[request.dtype], *self.launches(request)))
 
     def park(self) -> None:
         with self.workspace.lock:
-            self._captured = {each: kept for each, kept in self._captured.items() if each.dtype is self.dtype}
+            self._cuda_graphs = {each: kept for each, kept in self._cuda_graphs.items() if each.dtype is self.dtype}
             self._fp32_twin = None
             self.weights.park()

@@ -1,4 +1,4 @@
-"""Device memory that has the same address each time it is taken, so that graphs captured against it stay good."""
+"""Device memory that has the same address each time it is taken, so that graphs built against it stay good."""
 
 import weakref
 

@@ -6,7 +6,7 @@ from darkserve.engines.cuda.convolutions.gemm import Gemm
 from darkserve.engines.cuda.convolutions.hopper import Hopper
 from darkserve.engines.cuda.convolutions.patch import Patch
 from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem, Variant
-from darkserve.engines.cuda.launch import Launch, LaunchContext, Span
+from darkserve.engines.cuda.launch import Launch, LaunchContext, Node, Span
 from darkserve.engines.cuda.layers import layer_launch
 from darkserve.graph.dtype import DType
 from darkserve.graph.fused import convolutions
@@ -59,3 +59,27 @@ def step_bytes(step: Step, context: LaunchContext) -> int:
     values = sum(view.shape.size * view.dtype.bytes for view in step.inputs + step.outputs) * context.batch
     weights = sum(conv.weights.size * (1 if conv.int8 else context.dtype.bytes) for conv in convolutions(step.op))
     return values + weights
+
+
+def graph_nodes(plan: Plan, before: list[Launch], own: list[Launch], after: list[Launch]) -> list[Node]:
+    """A main branch, and one for the steps that run aside, which joins it when the network is done."""
+    nodes: list[Node] = []
+
+    def add(launch: Launch, waits: tuple[int, ...], early: bool = False) -> tuple[int, ...]:
+        nodes.append(Node(launch, waits, early))
+        return (len(nodes) - 1,)
+
+    main: tuple[int, ...] = ()
+    side, was_aside = main, False
+    for launch in before:
+        main = add(launch, main)
+    for step, launch in zip(plan.steps, own, strict=True):
+        if not step.aside:
+            main = add(launch, main, early=True)
+        else:
+            side = add(launch, side, early=True) if was_aside else add(launch, side + main)
+        was_aside = step.aside
+    main += side
+    for launch in after:
+        main = add(launch, main)
+    return nodes

@@ -10,7 +10,6 @@ import numpy as np
 
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Chroma, Job
-from darkserve.engines.cuda.jpeg import upright_steps
 from darkserve.engines.cuda.jpeg_check import JpegChecker
 from darkserve.engines.cuda.pre_post import Header
 from darkserve.engines.cuda.workspace import COPY_THREADS, STAGING_BYTES, Slot, Workspace
@@ -100,12 +99,13 @@ class StagedBatch:
             sent = end
         self.refused, self._files = list(jpegs), {k: jpeg.data for k, jpeg in jpegs.items()}
         self._checker: JpegChecker | None = None
-        if jpegs and (decoder := workspace.jpeg_decoder.result()):
-            self._checker = decoder.checkers[slot.number]
+        if jpegs and (decoders := workspace.jpeg_decoders.result()):
+            decoder = decoders[slot.number]
+            self._checker = decoder.checker
             if len(jpegs) <= CHECKED_EARLY:
                 self._checker.start([*self._files.values()])
             targets = [device + start for start in bounds[len(arrays) : -1]]
-            taken = decoder.decode(list(jpegs.values()), targets, slot.stream.ptr)
+            taken = decoder.decode(list(jpegs.values()), targets, slot.stream)
             self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
         chromas = {k: task.data.chroma for k, task in enumerate(tasks) if isinstance(task.data, DevicePixels)}
         self.yuv = any(chromas.values())
@@ -155,7 +155,7 @@ def _job(task: Task, data: int, mask: int, summary: int) -> Job:
     chosen, (height, width, channels) = task.selection, task.data.shape
     start, steps = 0, [width * channels, channels, 1]
     if isinstance(task.data, Jpeg):
-        start, steps[0], steps[1] = upright_steps(task.data)
+        start, steps[0], steps[1] = task.data.upright_steps()
     elif isinstance(task.data, DevicePixels):
         steps = list(task.data.strides)
     limits = chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, task.result_words // ROW_WORDS

@@ -3,13 +3,12 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 from darkserve.engines.cuda import cache, driver
 from darkserve.engines.cuda.convolutions import variants
 from darkserve.engines.cuda.convolutions.problem import Problem, Variant
 from darkserve.engines.cuda.driver import Gpu, Stream
-from darkserve.engines.cuda.launch import Launch
+from darkserve.engines.cuda.launch import Launch, Node
 from darkserve.engines.cuda.source import kernels_digest
 from darkserve.system.resources import usable_cores
 
@@ -55,12 +54,8 @@ def time_launches(
     gpu: Gpu, launches: Sequence[Launch], stream: Stream, rounds: int = 2, repeats: int = REPEATS
 ) -> list[float]:
     """The milliseconds of each. They are timed in turns, so that a drifting clock favours none."""
-
-    def repeat(launch: Launch) -> None:
-        for _ in range(repeats):
-            gpu.launch(launch, stream, early=True)
-
-    graphs = [driver.capture(stream, partial(repeat, launch)) for launch in launches]
+    chain = [(), *((k,) for k in range(repeats - 1))]
+    graphs = [gpu.graph([Node(launch, after, early=True) for after in chain]) for launch in launches]
     times = [[driver.milliseconds(graph, stream) / repeats for graph in graphs] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
 

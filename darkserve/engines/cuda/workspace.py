@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arch import asked_arch
 from darkserve.engines.cuda.driver import Buffer, Gpu
-from darkserve.engines.cuda.jpeg import JpegDecoder, open_decoder
+from darkserve.engines.cuda.jpeg import JpegDecoder, open_decoders
 from darkserve.engines.cuda.launch import SplitScratch
 from darkserve.engines.cuda.pre_post import SCRATCH_BYTES, Header
 from darkserve.engines.cuda.tuning import Tuner
@@ -50,10 +50,10 @@ class Workspace:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.lock = gpu, threading.RLock()
-        self.stream, self.side_stream = driver.new_stream(), driver.new_stream()
+        self.stream = driver.new_stream()
         self.tuner = Tuner(gpu)
         self.copiers = ThreadPoolExecutor(COPY_THREADS, "darkserve-copy")
-        self.generation = 0  # counts the moves; a graph captured before the last one is stale
+        self.generation = 0  # counts the moves; a graph built before the last one is stale
         self.arena_bytes = self.images = 0
         self._memory: Buffer | None = None
         self._last_size = 0  # it outlasts a failure to move
@@ -143,20 +143,9 @@ class Workspace:
             self._filled = True
 
     @cached_property
-    def jpeg_decoder(self) -> Future[JpegDecoder | None]:
-        """It is slow to start, so the first to ask need not wait."""
-
-        def start() -> JpegDecoder | None:
-            try:
-                with self.gpu.current():
-                    scratch, stream = Buffer(1 << 16), driver.new_stream()
-                    decoder = open_decoder(self.gpu.index, SLOTS, scratch.address, stream.ptr)
-                    stream.synchronize()
-            except DeviceMemoryError:  # the future would raise it for ever, and the CPU can always decode
-                return None
-            return decoder
-
-        return self.copiers.submit(start)
+    def jpeg_decoders(self) -> Future[list[JpegDecoder]]:
+        """One for each slot, or none. They are slow to start, so the first to ask need not wait."""
+        return self.copiers.submit(open_decoders, self.gpu, SLOTS)
 
 
 _one_at_a_time = threading.Lock()

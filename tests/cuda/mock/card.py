@@ -1,4 +1,4 @@
-"""One card: its memory, streams and graphs. Work runs only when something waits for it, so a missing wait shows."""
+"""One card: its memory and streams. Work runs only when something waits for it, so a missing wait shows."""
 
 import ctypes
 import mmap
@@ -13,7 +13,7 @@ MIB, GIB = 1 << 20, 1 << 30
 FIRST_ADDRESS = 1 << 56  # above any of the host's
 POISONED = 4 * MIB  # allocations up to this size start as NaNs; larger ones cost nothing until they are written
 MAP_NORESERVE = 0x4000
-OUT_OF_MEMORY, CAPTURE_UNJOINED = 2, 904
+OUT_OF_MEMORY = 2
 
 
 class CudaError(RuntimeError):
@@ -137,7 +137,7 @@ def _zeros(size):
 
 class Stream:
     def __init__(self, card, non_blocking):
-        self.card, self.ptr, self.capture = card, len(card.streams) + 1, None
+        self.card, self.ptr = card, len(card.streams) + 1
         self._pending, self.submitted, self._finished = deque(), 0, 0
         card.streams.append(self)
 
@@ -147,12 +147,8 @@ class Stream:
 
     def put(self, work):
         with self.card.lock:
-            if self.capture:
-                self.capture.work.append(work)
-                self.capture.unjoined.add(self)
-            else:
-                self._pending.append(work)
-                self.submitted += 1
+            self._pending.append(work)
+            self.submitted += 1
 
     def run_until(self, position):
         with self.card.lock:
@@ -161,7 +157,6 @@ class Stream:
                 self._pending.popleft()()
 
     def synchronize(self):
-        self.card.require(not self.capture, "waited for a stream that is being captured")
         self.run_until(self.submitted)
 
     def record(self, event):
@@ -169,52 +164,31 @@ class Stream:
         return event
 
     def wait_event(self, event):
-        if event.capture:
-            if self is event.capture.origin:
-                event.capture.unjoined.discard(event.stream)
-            self.capture = event.capture
-        elif event.stream:
-            self.card.require(not self.capture, "a graph waits for work outside it")
+        if event.stream:
             other, position = event.stream, event.position
             self.put(lambda: other.run_until(position))
-
-    def begin_capture(self, mode):
-        self.card.require(not self.capture, "captured twice at once")
-        self.capture = Graph(self)
-
-    def end_capture(self):
-        graph = self.capture
-        for stream in self.card.streams:
-            if stream.capture is graph:
-                stream.capture = None
-        if graph.unjoined - {self}:
-            raise CudaError(CAPTURE_UNJOINED)
-        self.card.claim()
-        return graph
 
 
 class Event:
     def __init__(self, disable_timing=False):
-        self.stream = self.capture = self.time = None
+        self.stream = self.time = None
 
     def record(self, stream):
-        self.stream, self.capture = stream, stream.capture
-        if not self.capture:
-            stream.put(lambda: setattr(self, "time", stream.card.clock))
-            self.position = stream.submitted
+        stream.put(lambda: setattr(self, "time", stream.card.clock))
+        self.stream, self.position = stream, stream.submitted
 
     def synchronize(self):
         if self.stream:
             self.stream.run_until(self.position)
 
 
-class Graph:
-    def __init__(self, origin):
-        self.origin, self.work, self.unjoined = origin, [], set()
-
-    def upload(self, stream):
-        stream.card.claim()
-
-    def launch(self, stream):
-        for work in self.work:
-            stream.put(work)
+def latest_first(graph):
+    """The nodes in the order furthest from that of their adding which the edges allow, so a missing edge shows."""
+    order = {}
+    pending = list(graph)
+    while pending:
+        if waits := [other for other in pending[-1].after if other not in order]:
+            pending += waits
+        else:
+            order[pending.pop()] = None
+    return list(order)

@@ -44,8 +44,8 @@ def kernel(*types, names=None):
 class Kernel:
     """One launch. Maps are (images, height, width, channels)."""
 
-    def __init__(self, card, name, constants, grid, early, tensor_maps):
-        self.card, self.name, self.constants, self.grid, self.early = card, name, constants, grid, early
+    def __init__(self, card, name, constants, grid, tensor_maps):
+        self.card, self.name, self.constants, self.grid, self.early = card, name, constants, grid, False
         self.tensor_maps, self.images = tensor_maps, grid[1]
         self.element = np.dtype(np.float16 if constants["HALF"] else np.float32)
 

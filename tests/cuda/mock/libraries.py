@@ -1,6 +1,5 @@
-"""Stand-ins for CuPy, the driver, NVRTC and nvImageCodec, and the switch that puts them in place."""
+"""Stand-ins for CuPy, the driver, NVRTC and nvJPEG, and the switch that puts them in place."""
 
-import io
 import pickle
 import sys
 import weakref
@@ -15,13 +14,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from darkserve.engines import cuda as package
-from darkserve.engines.cuda import cache, diagnosis, nvrtc
+from darkserve.engines.cuda import cache, diagnosis, nvjpeg, nvrtc
 from tests.cuda.mock.arrays import asarray
-from tests.cuda.mock.card import MIB, CudaError, Event, Graph, Stream
+from tests.cuda.mock.card import MIB, CudaError, Event, Stream, latest_first
 from tests.cuda.mock.kernels import KERNELS, Kernel
+from tests.cuda.mock.nvjpeg import Nvjpeg
 
 # These hold CuPy's names, or what was made with them. Each mock card gets copies of its own.
 DEVICE_MODULES = (
@@ -159,34 +158,73 @@ class Driver:
         self.card.require(channels <= 256 and pixels <= 1024, "a box is too large")
         return self._tensor_map(rank, address, sizes, strides, (channels, pixels), steps, rest[1])
 
-    def cuLaunchKernelEx(self, config, function, pointers, extra):
-        card, require, function = self.card, self.card.require, self.functions[int(function)]
-        grid, name = (config.gridDimX, config.gridDimY, config.gridDimZ), function.name
-        attributes = {
-            each.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"): each for each in config.attrs[: config.numAttrs]
-        }
+    def cuLaunchKernel(self, function, x, y, z, width, height, depth, shared_bytes, stream, pointers, extra):
+        node = Node(self, function, (x, y, z), width * height * depth, shared_bytes, pointers)
+        self.card.streams[stream - 1].put(node.run)
+
+    def cuGraphCreate(self, flags):
+        self.card.claim()
+        return []
+
+    def cuGraphAddKernelNode(self, graph, after, count, kernel):
+        grid = kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ
+        threads = kernel.blockDimX * kernel.blockDimY * kernel.blockDimZ
+        graph.append(node := Node(self, int(kernel.func), grid, threads, kernel.sharedMemBytes, kernel.kernelParams))
+        self.card.require(len(set(after)) == count, "a node waits twice for another")
+        node.after += after
+        return node
+
+    def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        self.card.require(self.card.capability >= 90 and "CLUSTER_DIM" in attribute.name, f"no {attribute.name}")
+        self.card.require(value.clusterDim.x <= 8 and node.kernel.grid[0] % value.clusterDim.x == 0, "a bad cluster")
+
+    def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
+        for source, target, edge in zip(sources, targets, edges, strict=True):
+            self.card.require(self.card.capability >= 90 and self.card.driver >= 12030, "no kernel can start early")
+            target.after.append(source)
+            target.kernel.early = (edge.type, edge.from_port, edge.to_port) == (1, 1, 0)
+
+    cuGraphAddDependencies_v2 = cuGraphAddDependencies
+
+    def cuGraphInstantiate(self, graph, flags):
+        self.card.claim()
+        return latest_first(graph)
+
+    def cuGraphUpload(self, nodes, stream):
+        self.card.claim()
+
+    def cuGraphLaunch(self, nodes, stream):
+        for node in nodes:
+            self.card.streams[stream - 1].put(node.run)
+
+    def cuGraphDestroy(self, graph):
+        pass
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+
+class Node:
+    """A launch, checked, with a copy of its arguments."""
+
+    def __init__(self, driver, function, grid, threads, shared_bytes, pointers):
+        card, require, function = driver.card, driver.card.require, driver.functions[function]
+        name, constants = function.name, dict(function.module.constants)
         require(min(grid) > 0 and grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16, f"{name} has the grid {grid}")
-        require(0 < config.blockDimX * config.blockDimY * config.blockDimZ <= 1024, f"{name} has too many threads")
-        require(config.sharedMemBytes <= function.shared_bytes, f"{name} takes more shared memory than it may")
-        require(card.capability >= 90 or not attributes, f"this card has no {list(attributes)}")
-        if cluster := attributes.get("CLUSTER_DIMENSION"):
-            require(cluster.value.clusterDim.x <= 8 and grid[0] % cluster.value.clusterDim.x == 0, "a bad cluster")
-        constants, early = dict(function.module.constants), "PROGRAMMATIC_STREAM_SERIALIZATION" in attributes
-        kernel = Kernel(card, name, constants, grid, early, self.tensor_maps)
+        require(0 < threads <= 1024, f"{name} has too many threads")
+        require(shared_bytes <= function.shared_bytes, f"{name} takes more shared memory than it may")
         require(name in KERNELS or not card.computes, f"the mock cannot compute {name}")
-        compute, types = KERNELS[name] if card.computes else (None, ())
+        self.card, self.kernel, self.after = card, Kernel(card, name, constants, grid, driver.tensor_maps), []
+        self.compute, types = KERNELS[name] if card.computes else (None, ())
         types = [kind if isinstance(kind, type) else kind(constants) for kind in types]
-        values = [*map(_argument, types, (c_void_p * len(types)).from_address(pointers))]
-        seconds = card.kernel_seconds * (1 + zlib.crc32(repr((constants, grid)).encode()) % 16 / 16)
+        self.values = [*map(_argument, types, (c_void_p * len(types)).from_address(pointers))]
+        self.seconds = card.kernel_seconds * (1 + zlib.crc32(repr((constants, grid)).encode()) % 16 / 16)
 
-        def run():
-            card.clock += seconds
-            card.ran.append(kernel)
-            if compute:
-                with np.errstate(all="ignore"):
-                    compute(kernel, *values)
-
-        card.streams[int(config.hStream) - 1].put(run)
+    def run(self):
+        self.card.clock += self.seconds
+        self.card.ran.append(self.kernel)
+        if self.compute:
+            with np.errstate(all="ignore"):
+                self.compute(self.kernel, *self.values)
 
 
 def _argument(kind, address):
@@ -243,13 +281,13 @@ def _cupy(card, driver, major):
         hostAllocPortable=1,
         hostAllocMapped=2,
         memcpyDefault=4,
-        streamCaptureModeRelaxed=2,
         runtimeGetVersion=lambda: 1000 * major,
         driverGetVersion=lambda: card.driver,
         getDevice=lambda: 0,
         setDevice=lambda index: card.require(index == 0, "there is one card"),
         getDeviceProperties=properties,
         memGetInfo=memory_info,
+        deviceSynchronize=card.synchronize,
         memcpyAsync=lambda target, source, size, kind, stream: card.copy(
             target, source, size, card.streams[stream - 1]
         ),
@@ -270,7 +308,6 @@ def _cupy(card, driver, major):
         driver=functions,
         Device=nullcontext,
         Event=Event,
-        Graph=Graph,
         Stream=partial(Stream, card),
         Memory=Memory,
         PinnedMemory=lambda size, flags: Memory(size, pinned=True),
@@ -294,36 +331,6 @@ def _driver_library(card, driver):
         cuDeviceGetCount=lambda target: put(target, 1),
         cuDeviceGetName=lambda target, size, index: put(target, card.name.encode()),
         cuDeviceGetAttribute=lambda target, number, index: put(target, driver.attribute(number)),
-    )
-
-
-def _nvimgcodec(card):
-    def decode_one(source, target, stream):
-        with Image.open(io.BytesIO(source)) as image:
-            if image.info.get("progressive"):
-                return None
-            pixels = (
-                np.asarray(image.convert("RGB")) if source.endswith(b"\xff\xd9") else np.zeros(target["shape"], "u1")
-            )
-        card.require(pixels.shape == target["shape"], "the target has another size than the JPEG")
-        card.copy(target["data"][0], pixels.ctypes.data, pixels.size, card.streams[stream - 1])
-        return target
-
-    def decode(sources, images, params, cuda_stream):
-        return [decode_one(*pair, cuda_stream) for pair in zip(sources, images, strict=True)]
-
-    def decoder(*_):
-        if not card.jpeg_unit:
-            raise RuntimeError("no decoder was found")
-        return SimpleNamespace(decode=decode)
-
-    return SimpleNamespace(
-        Decoder=decoder,
-        Backend=str,
-        BackendKind=SimpleNamespace(HW_GPU_ONLY="hardware"),
-        DecodeParams=dict,
-        CodeStream=bytes,
-        as_image=lambda array, stream: array.__cuda_array_interface__,
     )
 
 
@@ -353,7 +360,7 @@ def plugged_in(card, cache_folder, cupy=None, compilers=(12, 13), bindings=True)
     real = pytest.importorskip("cuda.bindings.driver")
     driver, kept = Driver(card, real), {name: vars(package)[name] for name in DEVICE_MODULES if name in vars(package)}
     cupy = (13 if card.driver >= 13000 and card.capability >= 75 else 12) if cupy is None else cupy
-    modules = {"nvidia": SimpleNamespace(nvimgcodec=_nvimgcodec(card)), "cupy": None}
+    modules = {"cupy": None}
     modules["cuda.bindings.driver"] = Bindings(driver) if bindings else None
     if cupy:
         modules["cupy"] = _cupy(card, driver, cupy)
@@ -369,6 +376,7 @@ def plugged_in(card, cache_folder, cupy=None, compilers=(12, 13), bindings=True)
                 patch.setattr(module, "driver_library", partial(_driver_library, card, driver))
             if compilers is not None:
                 patch.setattr(nvrtc, "installed", lambda major: Nvrtc(major) if major in compilers else None)
+            patch.setattr(nvjpeg, "_open", lambda: (Nvjpeg(card),) * 2)
             patch.setattr(cache, "cache_folder", lambda: cache_folder)  # these timings must never reach a real card
             if cupy and bindings:
                 import_module(f"{package.__name__}.workspace").ThreadPoolExecutor = _InTurn

@@ -6,7 +6,7 @@ struct __align__(32) Summary {
     int overflowed, count, truncated;
 };
 
-// One image of a batch. A captured graph fixes its kernels' arguments, so whatever differs between calls is here.
+// One image of a batch. A CUDA graph fixes its kernels' arguments, so whatever differs between calls is here.
 // Mirrors `Job` in arguments.py.
 struct Job {
     const void* input;    // bytes, or fp32 planes; null where a batch does not fill its bucket

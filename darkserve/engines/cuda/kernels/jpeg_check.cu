@@ -6,7 +6,7 @@
 //
 // Constant: CHECK_THREADS.
 
-constexpr int QUICK_CODES = 2048, MOST_BLOCKS = 10, LEAST_SHARE = 512;
+constexpr int QUICK_CODES = 2048, MOST_BLOCKS = 10, LEAST_SHARE = 512, PREFETCHED_BYTES = 128 << 10;
 constexpr int MOST_ROUNDS = 4, MOST_SERIAL_BITS = 1 << 19;  // a file past both is left to the host
 
 // A batch starts with one of these for each file.
@@ -112,26 +112,37 @@ struct State {
 
 struct Reader {
     State state;
-    int mcus, bad_code;
+    int mcus, bad_codes;
 
     // Takes the codes that start before `stop` and end by `length`. It loads words up to three past that.
+    // Each code waits for the one before, so whatever need not wait stands before the lookup or after the loop.
     DEVICE void read(const Scan& scan, const unsigned* words, int stop, int length) {
         auto& [position, block, coefficient] = state;
         const int choices = scan.choices, blocks = scan.blocks;
         unsigned high = words[position / 32], low = words[position / 32 + 1], ahead = words[position / 32 + 2];
-        ROLLED while (position < stop) {
-            const int ac = coefficient > 0;
-            const HuffmanTable& table = scan.tables[2 * ac + (choices >> (2 * block + ac) & 1)];
-            const Symbol symbol = table.find(__funnelshift_l(low, high, position) >> 16);
+        auto table_of = [&](int block, int ac) { return &scan.tables[2 * ac + (choices >> (2 * block + ac) & 1)]; };
+        const HuffmanTable* table = table_of(block, coefficient > 0);
+        bool ended_mcu = false, was_bad = false;
+        ROLLED for (stop = min(stop, length); position < stop;) {
+            const int next_block = block + 1 == blocks ? 0 : block + 1;
+            const HuffmanTable *same_block = table_of(block, 1), *new_block = table_of(next_block, 0);
+            const Symbol symbol = table->find(__funnelshift_l(low, high, position) >> 16);
             const int next = position + (symbol & 255);
-            if (next > length) return;
             if ((next ^ position) & 32) high = low, low = ahead, ahead = words[(next >> 5) + 2];
-            position = next, coefficient += symbol >> 8, bad_code |= symbol == NO_CODE;
-            if (coefficient >= 64) coefficient = 0, block++;
-            if (block == blocks) block = 0, mcus++;
+            position = next, coefficient += symbol >> 8;
+            const bool ended = coefficient >= 64;
+            table = ended ? new_block : same_block, block = ended ? next_block : block, coefficient *= !ended;
+            mcus += ended_mcu = ended && !next_block, bad_codes += was_bad = symbol == NO_CODE;
         }
+        if (position > length) mcus -= ended_mcu, bad_codes -= was_bad;
     }
 };
+
+// Or each of the block's many small reads would wait for memory in turn.
+DEVICE void prefetch_into_l1(const void* start, int size) {
+    for (int k = 32 * threadIdx.x; k < min(size, PREFETCHED_BYTES); k += 32 * CHECK_THREADS)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global((const char*)start + k)));
+}
 
 constexpr int WARPS = CHECK_THREADS / 32;
 
@@ -169,6 +180,7 @@ check_jpegs(const unsigned char* __restrict__ batch, unsigned* scratch, int* who
     const int thread = threadIdx.x;
     const File file = ((const File*)batch)[blockIdx.x];
     const unsigned char* data = batch + file.start;
+    prefetch_into_l1(data, file.size);
     if (thread == 0) whole[blockIdx.x] = mcus = last_start = 0, end = file.size;
     if (!__syncthreads_or(thread == 0 && scan.read_header(data, file.size))) return;
 
@@ -186,6 +198,7 @@ check_jpegs(const unsigned char* __restrict__ batch, unsigned* scratch, int* who
 
     unsigned* words = scratch + (file.start + 3) / 4;
     const int length = unstuff(data, max(scan.start, last_start), end, (unsigned char*)words);
+    prefetch_into_l1(words, length / 8);
     const int share = max(LEAST_SHARE, length / CHECK_THREADS + 1), start = thread * share;
     State entry = {start};
     Reader reader = {};
@@ -202,6 +215,6 @@ check_jpegs(const unsigned char* __restrict__ batch, unsigned* scratch, int* who
         if (stale) entry = exits[thread - 1];
     }
     atomicAdd(&mcus, reader.mcus);
-    const bool bad_code = __syncthreads_or(reader.bad_code);
+    const bool bad_code = __syncthreads_or(reader.bad_codes);
     if (thread == 0) whole[blockIdx.x] = !bad_code && mcus >= scan.mcus;
 }
