@@ -136,11 +136,11 @@ def test_frames_and_images_share_a_batch(seen, tmp_path):
     np.testing.assert_allclose(seen(pictures), [*map(resized, pictures)], atol=LEVELS)
 
 
-@pytest.mark.parametrize(("settings", "yuv"), [({}, False), ({"decode": "gpu"}, True)])
+@pytest.mark.parametrize(("settings", "yuv"), [({}, True), ({"decode": "cpu"}, False)])
 def test_only_frames_from_the_gpus_decoder_get_the_resize_that_reads_yuv(model, tmp_path, settings, yuv):
     list(model.stream(write(tmp_path / "a.mp4", CELLS[:2]), **settings))
     network = model._runner.engine.network
-    resizes = [network.launches(request)[0][0] for request in network._captured]
+    resizes = [network.launches(request)[0][0] for request in network._cuda_graphs]
     assert any(dict(resize.module.constants)["YUV"] for resize in resizes) == yuv
 
 
