@@ -82,7 +82,7 @@ class Tracker:
         high = min(passing, self._options.max_detections)
         truncated = passing > high or (found.truncated and passing == len(found))
         self._predict(seconds)
-        ids = np.array(self._associate(_boxes_of(found), high), np.int64)
+        ids = np.array(self._associate(found, high), np.int64)
         return replace(found if high == len(found) else found[:high], track_ids=ids, truncated=truncated)
 
     def _predict(self, seconds: float) -> None:
@@ -93,34 +93,41 @@ class Tracker:
         for track in self._tracks:
             track.predict(step)
 
-    def _associate(self, boxes: list[_Box], high: int) -> list[int]:
+    def _associate(self, found: Detections, high: int) -> list[int]:
         """The ids of the first `high` boxes."""
-        ids = [0] * len(boxes)
-        for _, _, index, row in sorted(_candidates(self._tracks, boxes, high)):
-            if not ids[row] and (track := self._tracks[index]).misses:
-                track.correct(boxes[row])
-                ids[row] = track.id
-        for row in range(high):
+        boxes = _boxes_of(found.boxes[:high], found.class_ids[:high])
+        ids = _match(self._tracks, boxes, low=False)
+        # A low score is too weak to bring a lost track back.
+        if high < len(found) and (missed := [track for track in self._tracks if track.misses == 1]):
+            _match(missed, _boxes_of(found.boxes[high:], found.class_ids[high:]), low=True)
+        for row, box in enumerate(boxes):
             if not ids[row]:
                 ids[row] = next(self._ids)
-                self._tracks.append(_Track(ids[row], boxes[row]))
-        return ids[:high]
+                self._tracks.append(_Track(ids[row], box))
+        return ids
 
 
-def _boxes_of(found: Detections) -> list[_Box]:
+def _boxes_of(corners: np.ndarray, class_ids: np.ndarray) -> list[_Box]:
     boxes = []
-    for (x1, y1, x2, y2), class_id, row in zip(found.boxes.tolist(), found.class_ids.tolist(), count()):
+    for (x1, y1, x2, y2), class_id, row in zip(corners.tolist(), class_ids.tolist(), count()):
         if x2 < x1 or y2 < y1:  # YOLOv1's sizes can be negative
             x1, y1, x2, y2 = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
         boxes.append((x1, y1, x2, y2, class_id, row))
     return boxes
 
 
-def _candidates(tracks: list[_Track], boxes: list[_Box], high: int) -> list[tuple[int, float, int, int]]:
-    """The stage, the cost, the track's index and the row of each pair that may match. The least are taken first.
+def _match(tracks: list[_Track], boxes: list[_Box], low: bool) -> list[int]:
+    """Corrects the tracks that find a box. Gives each box's track id, or 0."""
+    ids = [0] * len(boxes)
+    for _, _, index, row in sorted(_candidates(tracks, boxes, low)):
+        if not ids[row] and (track := tracks[index]).misses:
+            track.correct(boxes[row])
+            ids[row] = track.id
+    return ids
 
-    The stages: confirmed tracks with high scores, and with low ones; then the same for tracks that were seen once.
-    """
+
+def _candidates(tracks: list[_Track], boxes: list[_Box], low: bool) -> list[tuple[bool, float, int, int]]:
+    """For each pair that may match: whether the track was seen only once, the cost, its index and the box's row."""
     by_left = sorted(box for box in boxes if box[0] < box[2] and box[1] < box[3])
     lefts, widest = [box[0] for box in by_left], max([box[2] - box[0] for box in by_left], default=0)
     pairs = []
@@ -128,18 +135,14 @@ def _candidates(tracks: list[_Track], boxes: list[_Box], high: int) -> list[tupl
         x1, y1, x2, y2 = track.corners
         if not (x1 < x2 and y1 < y2):
             continue
-        least, area = _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU, (x2 - x1) * (y2 - y1)
-        near = by_left[bisect_left(lefts, x1 - widest) : bisect_left(lefts, x2)]
+        least = _LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU
+        area, near = (x2 - x1) * (y2 - y1), by_left[bisect_left(lefts, x1 - widest) : bisect_left(lefts, x2)]
         for left, top, right, bottom, class_id, row in near:
             if bottom <= y1 or y2 <= top or right <= x1:
                 continue
             width = (right if right < x2 else x2) - (left if left > x1 else x1)  # calls of min and max are slow
             common = width * ((bottom if bottom < y2 else y2) - (top if top > y1 else y1))
-            iou = common / ((right - left) * (bottom - top) + area - common)
-            low, same_class = row >= high, class_id == track.class_id
-            if low and (iou < _LEAST_LOW_IOU or track.misses > 1):  # too weak to bring a lost track back
-                continue
+            iou, same_class = common / ((right - left) * (bottom - top) + area - common), class_id == track.class_id
             if iou >= (least if same_class else _LEAST_OTHER_CLASS_IOU):
-                cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
-                pairs.append((low if track.confirmed else 2 + low, cost, index, row))
+                pairs.append((not track.confirmed, -iou if same_class else -_OTHER_CLASS_WEIGHT * iou, index, row))
     return pairs
