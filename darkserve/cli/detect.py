@@ -1,7 +1,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -155,14 +155,13 @@ def detect(
             text = describe(answer)
             if show:
                 show(answer)
-            if drawings or (crops and found):
-                pixels = answer.rgb()
+            rgb = cache(answer.rgb) if crops else answer.rgb
             if crops and found:
-                problems += crops.write(picture, pixels, found)
+                problems += crops.write(picture, rgb(), found)
             if drawings and picture.frame is None:
-                problems += drawings.write_image(picture, draw(pixels, found))
+                problems += drawings.write_image(picture, draw(rgb(), found))
             elif drawings:
-                drawings.write_frame(picture, pixels.copy() if show else pixels, found)  # the view keeps them undrawn
+                drawings.write_frame(picture, (lambda: rgb().copy()) if show else rgb, found)  # the view's stay undrawn
             is_image = picture.frame is None
             return _Finished(picture.source, is_image, found if is_image or result_file else None, text, problems)
 

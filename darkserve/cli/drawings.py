@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from fractions import Fraction
@@ -48,8 +49,8 @@ class Drawings(AbstractContextManager):
             return [f"{output.path}: {getattr(error, 'strerror', None) or error}"]
         return []
 
-    def write_frame(self, picture: Picture, pixels: np.ndarray, found: Detections) -> None:
-        """Other threads draw on `pixels` themselves and encode them. It waits only if those are far behind."""
+    def write_frame(self, picture: Picture, pixels: Callable[[], np.ndarray], found: Detections) -> None:
+        """Other threads get the pixels, draw on those very ones and encode them. It waits if they are far behind."""
         frame = self._pool.submit(_drawn_frame, pixels, found)
         if picture.input not in self._videos:
             live = picture.input >= self._file_count
@@ -75,10 +76,10 @@ def _suffix(source: str) -> str:
     return suffix if (suffix := Path(source).suffix).lower() in IMAGE_SETTINGS else ".jpg"
 
 
-def _drawn_frame(pixels: np.ndarray, found: Detections) -> Any:
+def _drawn_frame(get_pixels: Callable[[], np.ndarray], found: Detections) -> Any:
     from darkserve.media.encoding import to_yuv
 
-    draw_on(pixels, found)
+    draw_on(pixels := get_pixels(), found)
     return to_yuv(pixels)
 
 
