@@ -15,10 +15,13 @@ from typing import TypeVar
 from darkserve.errors import ImageError
 from darkserve.media.frames import VideoFrame
 from darkserve.media.live import Camera
+from darkserve.system.resources import usable_cores
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0  # for the first frame of any camera
+# Cameras at once. Each waits 4 to 10 ms for a frame, so with 16 a card's decoders stand idle while cameras queue.
+DECODING_ON_GPU = 64
 _POLL_SECONDS = 0.1
 
 
@@ -27,41 +30,45 @@ class FairSemaphore:
 
     def __init__(self, places: int) -> None:
         self._free, self._lock = places, threading.Lock()
-        self._waiting: deque[threading.Event] = deque()
+        self._waiting: deque[threading.Lock] = deque()  # an Event is slower, and this runs twice for each frame
 
     def __enter__(self) -> None:
         with self._lock:
             if self._free:
                 self._free -= 1
                 return
-            self._waiting.append(turn := threading.Event())
-        turn.wait()
+            self._waiting.append(turn := threading.Lock())
+            turn.acquire()
+        turn.acquire()
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             if self._waiting:
-                self._waiting.popleft().set()
+                self._waiting.popleft().release()
             else:
                 self._free += 1
 
 
 def run_cameras(
-    cameras: Sequence[Camera], answer: Callable[[int, VideoFrame], T], decoders: int, gather_seconds: float
+    cameras: Sequence[Camera], answer: Callable[[int, VideoFrame], T], gather_seconds: float
 ) -> Generator[list[T], None, None]:
     """Fails if no camera gives a first frame, with the reason for each. It closes the cameras.
 
-    At most `decoders` cameras decode at once. Answers that come within `gather_seconds` are given together.
+    Answers that come within `gather_seconds` are given together.
     """
     answers: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
-    decoding = FairSemaphore(decoders)
+    turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
 
     def follow(index: int) -> None:
         camera, credit = cameras[index], credits[index]
         try:
             # A packet first: the credit is nearly always back by then, so the thread is woken once and not twice.
-            while camera.wait_for_packets() and credit.acquire() and (frame := camera.next_frame(decoding)):
-                any_frame.set()
+            while camera.wait_for_packets() and credit.acquire():
+                if not (frame := camera.next_frame(turns[camera.status.decoder])):
+                    break
+                if not any_frame.is_set():
+                    any_frame.set()
                 answers.put((index, answer(index, frame)))
         except BaseException as error:
             answers.put((index, error))

@@ -181,9 +181,7 @@ class Pipeline(Generic[R, T]):
 
         cameras = [Camera(inputs.streams[k], statuses[k], self.fps, count, self._gpu_decoding) for k in range(count)]
         self._batch_interval = self._interval_for(count)
-        # More threads would only fight for the cores and the GIL, unless they wait for a GPU's decoders.
-        decoders = max(usable_cores(), MOST_VIDEOS if self._gpu_decoding else 0)
-        return run_cameras(cameras, answer, decoders, self._batch_interval / 4)
+        return run_cameras(cameras, answer, self._batch_interval / 4)
 
     def _frame_finisher(self, index: int) -> Callable[[PictureResult[R]], T]:
         """For the frames of one source, in their order."""
