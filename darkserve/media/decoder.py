@@ -52,7 +52,7 @@ class Decoder:
         if shared := self._shared(frames):
             return frames[: -len(shared)] + self._move_to_gpu(shared)
         if len(self._kept) >= _MOST_KEPT_PACKETS or packet is None:
-            self._fall_back("it has no key frame")
+            self._fall_back("it has no whole key frame")
         return frames
 
     def flush(self) -> None:
@@ -84,6 +84,10 @@ class Decoder:
             if len(theirs) < len(ours) or not _same_picture(ours[0], theirs[0]):
                 raise ImageError("the GPU's decoder gives another picture")
         except (ImageError, DeviceError, av.FFmpegError) as error:
+            if ours[0].is_corrupt:  # each decoder hides damage in its own way, so the next key frame decides
+                self._kept, self._began_midway = [], True
+                self._gpu.release(self)
+                return ours
             self._fall_back(str(error) if isinstance(error, ImageError) else _failure(error))
             return ours
         if not Orientation.of(theirs[0]):

@@ -4,6 +4,7 @@ import logging
 import pickle
 import platform
 import queue
+import threading
 import time
 from contextlib import closing
 from functools import partial
@@ -21,6 +22,7 @@ from darkserve.engines.engine import DevicePixels, Frame, Placement, decoded
 from darkserve.engines.resize import resize
 from darkserve.graph import ops
 from darkserve.media import gpu_decoding, live
+from darkserve.media.decoder import Decoder
 from darkserve.media.status import SourceStatus
 from darkserve.media.video import read_frames
 from darkserve.runtime.streaming import MOST_ON_DEVICE
@@ -187,6 +189,35 @@ def test_a_decoder_that_does_not_work_loses_no_frame(seen, card, tmp_path, caplo
         monkeypatch.setattr(nvdec.Frame, "reformat", lambda *_, format: av.VideoFrame.from_ndarray(GROUND))
     np.testing.assert_array_equal(pixels_of(path, gpu=gpu, status=(status := SourceStatus("a"))), pixels_of(path))
     assert (status.decoder, len(caplog.messages)) == ("cpu", 1)
+
+
+@mock_only
+def test_a_damaged_first_key_frame_does_not_keep_a_stream_off_the_gpu(seen, tmp_path, monkeypatch):
+    def hides_damage_otherwise(frame, format):
+        return av.VideoFrame.from_ndarray(GROUND) if frame.is_corrupt else reformat(frame, format)
+
+    reformat, status = nvdec.Frame.reformat, SourceStatus("a")
+    monkeypatch.setattr(nvdec.Frame, "reformat", hides_damage_otherwise)
+    with av.open(write_clip(tmp_path / "a.ts", FRAMES[:6], g="3", sc_threshold="0")) as clip:
+        decoder = Decoder(clip.streams.video[0], "SLICE", 1, status, gpu_decoding.GpuDecoding(0, required=True))
+        first, *rest = clip.demux()
+        packets = av.Packet(bytes(first)[:-500]), *rest
+        packets[0].is_keyframe = True
+        on_gpu = [bool(frame.sw_format) for packet in packets for frame in decoder.decode(packet)]
+    assert on_gpu == [False] * 3 + [True] * 3
+
+
+@mock_only
+def test_frames_to_save_come_down_on_the_drawing_threads(card, detector_cfg, tmp_path, monkeypatch):
+    def noting(frame, format):
+        threads.append(threading.current_thread().name.partition("_")[0])
+        return reformat(frame, format)
+
+    reformat, threads = nvdec.Frame.reformat, []
+    monkeypatch.setattr(nvdec.Frame, "reformat", noting)
+    path = write(tmp_path / "a.mp4", CELLS[:3])
+    json_lines("detect", "-m", detector_cfg, "--device", "cuda", path, "--save", tmp_path / "drawn")
+    assert threads[1:] == ["draw"] * 3  # after the check against the CPU's first frame
 
 
 @mock_only
