@@ -4,7 +4,8 @@
     python -m benchmarks.cameras --model codes --cameras 2 --tracked 2 --overload 8 --files 2 --seconds 10 --device cpu
 
 The video is H.264 at 30 frames a second; in 1080p it has 4 Mbit/s. The cameras are RTSP streams on loopback. A count
-of 0 leaves out its row. Other flags go to `detect`. A model with no weights gets seeded ones.
+of 0 leaves out its row. Other flags go to `detect`. A model with no weights gets seeded ones. With --processes, that
+many commands share the cameras of each row.
 With --footage, it also compares the boxes from the CPU's and the GPU's decoding of that video; give a trained model.
 """
 
@@ -37,6 +38,7 @@ from darkserve.system.resources import usable_cores
 RATE = 30
 PHASES = 16  # publishers, so that the cameras' frames do not all come at once
 REPEATS = 3  # of the clip in each of the files that run side by side, so that opening them is a small part
+MOST_BOXES = 50  # seeded weights give the tracker ten times the low scores that trained ones do
 START_SECONDS = 300  # for every camera to give a frame
 _PLACE = re.compile(rb'"source":"([^"]*)".*?"timestamp":([\d.]+)')  # parsing whole lines would not keep up
 
@@ -52,7 +54,7 @@ def write_video(folder: Path, size: tuple[int, int], frames: int) -> tuple[Path,
     return folder / "still.jpg", clip
 
 
-def time_cameras(detect: list, clip: Path, count: int, seconds: float, settle: float) -> str:
+def time_cameras(detect: list, clip: Path, count: int, seconds: float, processes: int) -> str:
     results: list[tuple[bytes, float, float]] = []  # the source, when it was read, and the delay since its arrival
     with ExitStack() as stack:
         server = stack.enter_context(RtspServer())
@@ -60,27 +62,36 @@ def time_cameras(detect: list, clip: Path, count: int, seconds: float, settle: f
             stack.enter_context(Publisher(server, f"phase{phase}", clip, RATE))
             time.sleep(2 / PHASES + 1 / RATE / PHASES)  # which spreads the key frames too
         urls = [server.url(f"phase{k % PHASES}?camera={k}") for k in range(count)]
-        process = stack.enter_context(psutil.Popen([*detect, *urls], stdout=subprocess.PIPE))
         seen: set[bytes] = set()
 
-        def read() -> None:
-            for line in process.stdout:
-                (source, arrived), now = _PLACE.search(line).groups(), time.time()
-                seen.add(source)
-                results.append((source, now, now - float(arrived)))
+        def start_reading(share: list[str]) -> psutil.Popen:
+            def read() -> None:
+                for line in process.stdout:
+                    (source, arrived), now = _PLACE.search(line).groups(), time.time()
+                    seen.add(source)
+                    results.append((source, now, now - float(arrived)))
 
-        (reader := threading.Thread(target=read)).start()
-        stack.callback(reader.join)
-        stack.callback(lambda: process.poll() is None and process.terminate())
+            process = stack.enter_context(psutil.Popen([*detect, *share], stdout=subprocess.PIPE))
+            (reader := threading.Thread(target=read)).start()
+            stack.callback(reader.join)
+            stack.callback(lambda: process.poll() is None and process.terminate())
+            return process
+
+        def used() -> tuple[float, float, int]:
+            """The time, the CPU's seconds and the memory."""
+            busy = sum(sum(process.cpu_times()[:2]) for process in running)
+            return time.time(), busy, sum(process.memory_info().rss for process in running)
+
+        running = [start_reading(urls[k::processes]) for k in range(min(processes, count))]
         deadline = time.monotonic() + START_SECONDS
         while len(seen) < count:
-            if process.poll() is not None or time.monotonic() > deadline:
+            if any(process.poll() is not None for process in running) or time.monotonic() > deadline:
                 sys.exit(f"Only {len(seen)} of {count} cameras gave a frame")
             time.sleep(0.1)
-        time.sleep(settle)
-        start, busy, memory = time.time(), sum(process.cpu_times()[:2]), process.memory_info().rss
+        time.sleep(min(5, seconds / 2))
+        start, busy_before, memory = used()
         time.sleep(seconds)
-        end, busy, memory_after = time.time(), sum(process.cpu_times()[:2]) - busy, process.memory_info().rss
+        end, busy, memory_after = used()
     timed = [(source, delay) for source, now, delay in results if start <= now < end]
     if len(timed) < 10:
         return f"{len(timed)} frames ran"
@@ -88,7 +99,8 @@ def time_cameras(detect: list, clip: Path, count: int, seconds: float, settle: f
     first, *_, last = map(np.median, np.array_split(ms, 5))
     return (
         f"{len(timed) / (count * RATE * (end - start)):.1%} of frames run; p99 {np.percentile(ms, 99):,.0f} ms; "
-        f"{busy / (end - start):.1f} cores; median {first:,.0f} ms in the first fifth, {last:,.0f} in the last; "
+        f"{(busy - busy_before) / (end - start):.1f} cores; "
+        f"median {first:,.0f} ms in the first fifth, {last:,.0f} in the last; "
         f"{memory / 1e6:,.0f} MB, then {memory_after / 1e6:,.0f}; "
         f"the slowest camera gets {min(counts[source] for source in seen) / max(counts.values()):.0%} of the fastest"
     )
@@ -142,6 +154,7 @@ def main() -> None:
     parser.add_argument("--tracked", type=int, default=48, help="cameras with --track")
     parser.add_argument("--overload", type=int, default=160, help="more cameras than can be run")
     parser.add_argument("--files", type=int, default=16)
+    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60, help="for each row of cameras")
     parser.add_argument("--frames", type=int, default=900, help="in the clip")
     parser.add_argument("--video-size", type=parse_size, default="1920x1080", metavar="WxH")
@@ -155,14 +168,14 @@ def main() -> None:
         detect = [*DARKSERVE, "detect", "-m", args.model, "--json", *flags, *weight_flags(args.model, still)]
         if args.footage:
             print(f"{args.footage.name} on the CPU and the GPU: {compare_decoders(detect, args.footage)}")
-        detect += ["--decode", args.decode]
+        detect += ["--decode", args.decode, "--max-detections", str(MOST_BOXES)]
         _, reply = time_files([*detect, clip])  # the kernels are compiled here
         print("{model} on {device} in {precision}, {width}x{height}".format(**reply), end=", ")
         print(f"{len(reply['detections'])} boxes in the first frame, {usable_cores()} cores\n")
         print("| Measure | Result |\n|---|---|", flush=True)
         for count, track in (args.cameras, []), (args.tracked, ["--track"]), (args.overload, []):
             if count:
-                result = time_cameras([*detect, *track], clip, count, args.seconds, settle=min(5, args.seconds / 2))
+                result = time_cameras([*detect, *track], clip, count, args.seconds, args.processes)
                 print(f"| {count} live cameras{' with `--track`' * bool(track)} | {result} |", flush=True)
         (long_clip := folder / "long.ts").write_bytes(REPEATS * clip.read_bytes())
         if files := [long_clip] * args.files:
