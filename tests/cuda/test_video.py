@@ -138,7 +138,7 @@ def test_frames_and_images_share_a_batch(seen, tmp_path):
     np.testing.assert_allclose(seen(pictures), [*map(resized, pictures)], atol=LEVELS)
 
 
-@pytest.mark.parametrize(("settings", "yuv"), [({}, True), ({"decode": "cpu"}, False)])
+@pytest.mark.parametrize(("settings", "yuv"), [({}, False), ({"decode": "cpu"}, False), ({"decode": "auto"}, True)])
 def test_only_frames_from_the_gpus_decoder_get_the_resize_that_reads_yuv(model, tmp_path, settings, yuv):
     list(model.stream(write(tmp_path / "a.mp4", CELLS[:2]), **settings))
     network = model._runner.engine.network
@@ -216,7 +216,7 @@ def test_frames_to_save_come_down_on_the_drawing_threads(card, detector_cfg, tmp
     reformat, threads = nvdec.Frame.reformat, []
     monkeypatch.setattr(nvdec.Frame, "reformat", noting)
     path = write(tmp_path / "a.mp4", CELLS[:3])
-    json_lines("detect", "-m", detector_cfg, "--device", "cuda", path, "--save", tmp_path / "drawn")
+    json_lines("detect", "-m", detector_cfg, "--device", "cuda", "--decode", "gpu", path, "--save", tmp_path / "drawn")
     assert threads[1:] == ["draw"] * 3  # after the check against the CPU's first frame
 
 
