@@ -58,6 +58,7 @@ def run_cameras(
     """
     answers: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
+    # On the CPU, more threads would only fight for the cores and the GIL.
     turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
 
     def follow(index: int) -> None:
