@@ -15,29 +15,32 @@ LARGEST_FOR_DEVICE = 20_000_000  # pixels; more would not fit a staging buffer
 SHORTEST_FOR_DEVICE = 16  # on a side of a few pixels, the decoders widen the colour planes differently
 _BASELINE, _HUFFMAN_TABLES, _APP1, _START_OF_SCAN = 0xC0, 0xC4, 0xE1, 0xDA
 _MOST_SEGMENTS = 64
+# Every parser skips these by their length, so the GPU's finds the size that was checked, and writes no more pixels.
+_USUAL_MARKERS = {_BASELINE, _HUFFMAN_TABLES, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # and DQT, DRI, COM and APPn
+_DEVICE_SUBSAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
 class _Header(NamedTuple):
     size: Size  # as stored
+    subsampling: str
     orientation: int
-    scan: int | None  # where the coded data starts, if the file is baseline, with its tables and one scan
+    scan: int | None  # where the coded data starts, if the file is plain baseline, with its tables and one scan
 
 
 def _read_header(data: bytes) -> _Header | None:
     """None for any file but a JPEG in the usual colours."""
     with suppress(Exception):  # the general decoder names what is wrong
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+        height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         markers: set[int] = set()
         position = 2
         for _ in range(_MOST_SEGMENTS):
             if colours not in ("YCbCr", "Gray") or data[position] != 0xFF or data[position + 1] == 0xFF:
                 break
             if data[position + 1] == _START_OF_SCAN:
-                one_scan = {_BASELINE, _HUFFMAN_TABLES} <= markers and data[position + 4] == (
-                    1 if colours == "Gray" else 3
-                )
+                plain = {_BASELINE, _HUFFMAN_TABLES} <= markers <= _USUAL_MARKERS
+                one_scan = plain and data[position + 4] == (1 if colours == "Gray" else 3)
                 scan = position + 2 + int.from_bytes(data[position + 2 : position + 4]) if one_scan else None
-                return _Header((width, height), _orientation(data) if _APP1 in markers else 1, scan)
+                return _Header((width, height), subsampling, _orientation(data) if _APP1 in markers else 1, scan)
             markers.add(data[position + 1])
             position += 2 + int.from_bytes(data[position + 2 : position + 4])
     return None
@@ -65,7 +68,7 @@ def device_layout(data: bytes, max_pixels: int) -> tuple[tuple[int, ...], int] |
     The engine checks that its scan is long enough, but zeros would pass that.
     """
     header = _read_header(data)
-    if not header or not header.scan:
+    if not header or not header.scan or header.subsampling not in _DEVICE_SUBSAMPLINGS:
         return None
     end = data.rfind(END_OF_IMAGE, header.scan)  # coded data never holds this marker
     if end < 0 or data.find(ZERO_RUN, header.scan, end) >= 0:

@@ -236,14 +236,12 @@ def test_jpegs_that_the_card_does_not_take_are_decoded_on_the_host(jpeg_unit, mo
         frame("plain", upright),
         Frame(upright, Placement(64, 64)),
         frame("progressive", upright, progressive=True),
-        frame("another size", np.tile(upright, (2, 2, 1))),  # it would be written past its place
         frame("turned", np.rot90(upright), 6),
         frame("upside down", upright[::-1, ::-1], 3),
     ]
     for found in engine.detect(frames, [Selection()] * len(frames)):
         np.testing.assert_allclose(found.boxes, [[0.375, 0.625, 0.25, 0.25]], atol=1e-6)
-    refused = ["progressive", "another size"]
-    assert on_host == (refused if jpeg_unit else ["plain", *refused, "turned", "upside down"])
+    assert on_host == (["progressive"] if jpeg_unit else ["plain", "progressive", "turned", "upside down"])
     with pytest.raises(ImageError):
         engine.detect([frame("cut", upright, cut=-20)], [Selection()])
 

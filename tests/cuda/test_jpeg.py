@@ -1,13 +1,14 @@
 """JPEGs decoded on the GPU give the pixels that Pillow gives."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from darkserve.engines.cuda import open_engine
-from darkserve.engines.engine import Frame, Placement
+from darkserve.engines.engine import Frame, Jpeg, Placement
 from darkserve.engines.resize import resize
 from darkserve.errors import ImageError
 from darkserve.graph import ops
@@ -82,6 +83,7 @@ KINDS = {
     "4:2:2": {"subsampling": 1},
     "grey": {"mode": "L"},
     "restarts": {"restart_marker_rows": 1},
+    "many restarts": {"restart_marker_blocks": 3},
 }
 
 
@@ -97,12 +99,14 @@ def test_the_check_tells_whole_files_from_cut_ones(kind):
 
     whole = [photo(*size, **KINDS[kind]) for size in [(17, 16), (333, 517), (640, 480), (3000, 2000)]]
     cut = [ended_at(data, length) for data in whole[1:] for length in (100, len(data) // 2, len(data) - 4)]
+    marker = whole[2].index(b"\xff\xd3" if "restarts" in kind else b"\xff\xd9")
+    cut.append(whole[2][: marker - 4] + whole[2][marker:])  # every marker is left
     files, gpu = [*whole, whole[1] + whole[2], *cut, b""], Gpu(0)
     with gpu.current():
         checker = JpegChecker(gpu)
         checker.start([np.frombuffer(data, np.uint8) for data in files])
         verdicts = checker.verdicts()
-    assert verdicts == [True] * 5 + [False] * 10
+    assert verdicts == [True] * 5 + [False] * 11
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -113,6 +117,52 @@ def test_a_part_of_a_file_with_an_end_marker_is_an_error(engine, kind):
         with pytest.raises(ImageError, match="cut off"):
             engine.classify([Frame(jpeg, Placement(SIDE, SIDE)) for jpeg in given])
     check(engine, [good], [on_device_only(good)])
+
+
+def decoded_by_the_unit(decoder, data, shape):
+    """With as many bytes again after the pixels, which start as 7. None if the file is refused or is not whole."""
+    from darkserve.engines.cuda import driver
+
+    jpeg, stream = Jpeg(np.frombuffer(data, np.uint8), shape, 1, None), driver.new_stream()
+    target = driver.Buffer(2 * math.prod(shape), pinned=True)
+    target.host[:] = 7
+    decoder.checker.start([jpeg.data])
+    good = decoder.decode([jpeg], [target.address], stream) == decoder.checker.verdicts() == [True]
+    stream.synchronize()
+    assert (target.host[math.prod(shape) :] == 7).all()
+    return target.host.copy() if good else None
+
+
+@pytest.fixture
+def decoder(engine):
+    with (workspace := engine.network.workspace).gpu.current():
+        yield workspace.jpeg_decoders.result()[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_damaged_file_that_passes_shows_an_earlier_files_pixels(decoder, kind):
+    good, rng, passed = photo(160, 112, **KINDS[kind]), np.random.default_rng(0), 0
+    plain = Image.new(KINDS[kind].get("mode", "RGB"), (160, 112))
+    subsampling = {"subsampling": KINDS[kind].get("subsampling", -1)}
+    earlier = [networks.encoded(image, "JPEG", **subsampling) for image in (plain, ImageOps.invert(plain))]
+    for start in rng.integers(good.index(b"\xff\xda") + 14, len(good) - 2, 150):
+        stop = min(start + rng.integers(0, 60), len(good) - 2)
+        damaged, outcomes = good[:start] + rng.bytes(rng.integers(0, 60)) + good[stop:], []
+        for data in earlier:
+            assert decoded_by_the_unit(decoder, data, (112, 160, 3)) is not None
+            outcomes.append(decoded_by_the_unit(decoder, damaged, (112, 160, 3)))
+        assert np.array_equal(*outcomes)
+        passed += outcomes[0] is not None
+    assert 0 < passed < 150
+
+
+def test_a_second_and_larger_picture_in_a_file_is_never_written(decoder):
+    small, large = photo(96, 64), photo(96, 128)
+    frame, expected = large[large.index(b"\xff\xc0") :], decoded_by_the_unit(decoder, small, (64, 96, 3))
+    thumbnail = b"\xff\xe5" + (len(large) + 2).to_bytes(2) + large
+    for data in small + large, small[:-2] + frame, small[:2] + thumbnail + small[2:]:
+        found = decoded_by_the_unit(decoder, data, for_device(data, 10**8).shape)
+        assert found is None or np.array_equal(found, expected)
 
 
 def test_threads_decode_side_by_side_without_mixing_their_images(engine):

@@ -39,6 +39,21 @@ def test_a_file_filled_up_with_zeros_is_not_left_for_the_device():
     assert not for_device(data[:-100] + bytes(98) + data[-2:], 10**8)
 
 
+def test_a_header_that_parsers_could_read_in_two_ways_is_not_left_for_the_device():
+    """libjpeg gives a restart marker no length. A parser that does skips the small picture's size for the large's."""
+    small, large = (networks.encoded(pixels, "JPEG") for pixels in (PIXELS, np.tile(PIXELS, (9, 9, 1))))
+    data = small[:2] + b"\xff\xd0" + len(small).to_bytes(2) + small[2:] + large[2:]
+    assert not for_device(data, 10**8)
+    assert not for_device(small[:2] + b"\xff\xcc\x00\x02" + small[2:], 10**8)
+
+
+def test_a_subsampling_that_the_decoders_widen_differently_is_not_left_for_the_device():
+    data = networks.encoded(PIXELS, "JPEG")
+    luma = data.index(b"\xff\xc0") + 11
+    taken = [bool(for_device(data[:luma] + bytes([kind]) + data[luma + 1 :], 10**8)) for kind in (0x12, 0x41, 0x14)]
+    assert taken == [True, False, False]
+
+
 def test_other_files_are_not_left_for_the_device():
     assert not for_device(networks.encoded(PIXELS, "JPEG", progressive=True), 10**8)
     assert not for_device(networks.encoded(Image.fromarray(PIXELS).convert("CMYK"), "JPEG"), 10**8)

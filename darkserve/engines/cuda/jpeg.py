@@ -29,17 +29,23 @@ class JpegDecoder:
     def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: Stream) -> list[bool]:
         """Whether it took each file, whole or not. The pixels are there once the stream has come this far."""
         images = [
-            nvjpeg.Image(jpeg.data.ctypes.data, jpeg.data.size, address, *jpeg.stored_size())
+            nvjpeg.Image(jpeg.data.ctypes.data, jpeg.data.size, address, jpeg.stored_size()[1])
             for jpeg, address in zip(jpegs, addresses, strict=True)
         ]
-        taken = [*map(self._unit.takes, images)]
+        if self._try_batch(images, stream):
+            return [True] * len(images)
+        taken = [*map(self._unit.takes, images)]  # only now, since it costs a busy server a tenth of its rate
+        stream.synchronize()
+        retried = any(taken) and not all(taken) and self._try_batch([*compress(images, taken)], stream)
+        return taken if retried else [False] * len(images)
+
+    def _try_batch(self, images: Sequence[nvjpeg.Image], stream: Stream) -> bool:
         try:
-            if any(taken):
-                self._unit.decode([*compress(images, taken)], stream.ptr)
+            self._unit.decode(images, stream.ptr)
         except nvjpeg.NvjpegError as error:
             log.debug("nvJPEG refused a batch: %s", error)
-            return [False] * len(jpegs)
-        return taken
+            return False
+        return True
 
 
 def _decodes_as_the_host(decoder: JpegDecoder) -> bool:

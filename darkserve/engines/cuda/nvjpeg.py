@@ -5,18 +5,16 @@ nvImageCodec wraps the same calls, but hands the GIL over several times for each
 
 import weakref
 from collections.abc import Sequence
-from ctypes import CDLL, PyDLL, byref, c_int, c_size_t, c_uint, c_void_p
+from ctypes import CDLL, PyDLL, byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
-from importlib import metadata
 from typing import NamedTuple
 
-import numpy as np
+from darkserve.engines.cuda.wheels import wheel_files
 
 # CUDA 13's, beside either CuPy. CUDA 12's gives 4:2:0 files other colours than libjpeg does, which moves boxes.
 WHEEL, _NAMES = "nvidia-nvjpeg", ("libnvjpeg.so.13", "nvjpeg64_13.dll")
 _BACKEND_HARDWARE, _OUTPUT_RGBI = 3, 5
 _UPSAMPLING_WITH_INTERPOLATION = 1 << 5  # as libjpeg does
-_SUBSAMPLINGS = {0, 1, 2, 3, 6}  # 4:4:4, 4:2:2, 4:2:0, 4:4:0 and grey
 
 
 class NvjpegError(RuntimeError):
@@ -29,16 +27,15 @@ class Image(NamedTuple):
     source: int
     size: int
     target: int
-    height: int
     width: int
 
 
 @cache
 def _open() -> tuple[CDLL, CDLL]:
     """Calls through the first release the GIL. The second keeps it, which suits short ones."""
-    for file in metadata.files(WHEEL) or []:
-        if file.name in _NAMES:
-            return CDLL(str(file.locate())), PyDLL(str(file.locate()))
+    for name, path in wheel_files(WHEEL).items():
+        if name in _NAMES:
+            return CDLL(path), PyDLL(path)
     raise ImportError(f"{WHEEL} holds no {_NAMES[0]}")
 
 
@@ -57,32 +54,26 @@ class HardwareDecoder:
         _check(
             library.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, _UPSAMPLING_WITH_INTERPOLATION, byref(self._handle))
         )
-        self._answers = c_int(), c_int(), c_uint(), c_uint()  # `takes` runs for each file, so it makes none of these
-        self._references = [*map(byref, self._answers)]
         _check(library.nvjpegJpegStreamCreate(self._handle, byref(self._header)))
         _check(library.nvjpegJpegStateCreate(self._handle, byref(self._state)))
         # Whatever the sizes, this makes it keep its memory from one batch to the next.
         _check(library.nvjpegDecodeBatchedPreAllocate(self._handle, self._state, 1, 1, 1, 0, _OUTPUT_RGBI))
 
     def takes(self, image: Image) -> bool:
-        library, header, (refused, subsampling, width, height) = self._quick, self._header, self._references
-        if (
-            library.nvjpegJpegStreamParseHeader(self._handle, c_void_p(image.source), c_size_t(image.size), header)
-            or library.nvjpegDecodeBatchedSupported(self._handle, header, refused)
-            or library.nvjpegJpegStreamGetChromaSubsampling(header, subsampling)
-            or library.nvjpegJpegStreamGetFrameDimensions(header, width, height)
-        ):
-            return False
-        is_refused, kind, across, down = self._answers
-        return not is_refused and kind.value in _SUBSAMPLINGS and (down.value, across.value) == image[3:]
+        library, source, refused = self._quick, c_void_p(image.source), c_int()
+        return not (
+            library.nvjpegJpegStreamParseHeader(self._handle, source, c_size_t(image.size), self._header)
+            or library.nvjpegDecodeBatchedSupported(self._handle, self._header, byref(refused))
+            or refused
+        )
 
     def decode(self, images: Sequence[Image], stream: int) -> None:
-        """Of images that it `takes`. The stream must have finished the last batch."""
-        sources, sizes, targets, _, widths = np.array(images, np.uint64).T.copy()
-        outputs = np.zeros((len(images), 2, 4), np.uint64)  # nvjpegImage_t: four planes' addresses, then their pitches
-        outputs[:, 0, 0], outputs[:, 1, 0] = targets, 3 * widths
-        arrays = (c_void_p(array.ctypes.data) for array in (sources, sizes, outputs))
-        _check(self._quick.nvjpegDecodeBatchedInitialize(self._handle, self._state, len(images), 1, _OUTPUT_RGBI))
+        """It fails unless it `takes` them all. The stream must have finished the last batch."""
+        count, (sources, sizes, targets, widths) = len(images), zip(*images, strict=True)
+        words, outputs = c_uint64 * count, (c_uint64 * (8 * count))()  # nvjpegImage_t: four addresses, four pitches
+        outputs[::8], outputs[4::8] = list(targets), [3 * width for width in widths]
+        arrays = words(*sources), words(*sizes), outputs
+        _check(self._quick.nvjpegDecodeBatchedInitialize(self._handle, self._state, count, 1, _OUTPUT_RGBI))
         _check(self._library.nvjpegDecodeBatched(self._handle, self._state, *arrays, c_void_p(stream)))
 
 

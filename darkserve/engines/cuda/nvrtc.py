@@ -7,10 +7,8 @@ the library is opened here.
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from functools import cache, partial
-from importlib import metadata
 from typing import NamedTuple
 
 from rich.console import Console
@@ -20,6 +18,7 @@ from darkserve.engines.cuda import cache as disk
 from darkserve.engines.cuda.arch import ArchSpec
 from darkserve.engines.cuda.launch import Module
 from darkserve.engines.cuda.source import module_source
+from darkserve.engines.cuda.wheels import wheel_files
 from darkserve.errors import DeviceError
 from darkserve.system.resources import usable_cores
 
@@ -95,15 +94,13 @@ def fitting_majors(driver_major: int, capability: int) -> list[int]:
 def installed(major: int) -> Nvrtc | None:
     """From its wheel, or else from the system."""
     name = f"nvrtc64_{major}0_0.dll" if os.name == "nt" else f"libnvrtc.so.{major}"
-    files = []
-    with suppress(metadata.PackageNotFoundError):
-        files = metadata.files(WHEELS[major]) or []
+    files = wheel_files(WHEELS[major])
     try:
         # It asks for these by name when it first compiles, and not every build looks beside itself.
-        for file in files:
-            if "nvrtc-builtins" in file.name and ".alt" not in file.name:
-                CDLL(str(file.locate()))
-        return Nvrtc(CDLL(next((str(file.locate()) for file in files if file.name == name), name)))
+        for file, path in files.items():
+            if "nvrtc-builtins" in file and ".alt" not in file:
+                CDLL(path)
+        return Nvrtc(CDLL(files.get(name, name)))
     except OSError:
         return None
 

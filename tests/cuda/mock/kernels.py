@@ -424,8 +424,8 @@ def suppress(k, detector, jobs, _counts, _scratch, overflow):
         rows.view(np.int32)[0, :3] = k.array(overflow, np.int32, images)[image], len(found.scores), found.truncated
 
 
-@kernel(Pointer, Pointer, Pointer)
-def check_jpegs(k, files, _scratch, verdicts):
+@kernel(Pointer, Pointer, Pointer, Pointer)
+def check_jpegs(k, files, _bits, _positions, verdicts):
     """A file counts as whole if it has its end marker."""
     for n, (start, size) in enumerate(k.array(files, np.int32, k.grid[0], 2).tolist()):
         k.array(verdicts, np.int32, k.grid[0])[n] = (

@@ -4,10 +4,9 @@ import ctypes
 import io
 
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image
 
-BAD_JPEG, ARCH_MISMATCH = 3, 7
-GREY = 6
+BAD_JPEG, NOT_SUPPORTED, ARCH_MISMATCH = 3, 4, 7
 
 
 def _put(target, value=1):
@@ -46,23 +45,17 @@ class Nvjpeg:
     def nvjpegDecodeBatchedSupported(self, handle, header, refused):
         return _put(refused, self.header.info.get("progressive", 0))
 
-    def nvjpegJpegStreamGetChromaSubsampling(self, header, subsampling):
-        return _put(subsampling, GREY if self.header.mode == "L" else JpegImagePlugin.get_sampling(self.header))
-
-    def nvjpegJpegStreamGetFrameDimensions(self, header, width, height):
-        return _put(width, self.header.width) or _put(height, self.header.height)
-
     def nvjpegDecodeBatchedInitialize(self, handle, state, count, threads, output_format):
         self.card.require(not self.busy, "the last batch may still use the state")
         self.count = count
         return 0
 
     def nvjpegDecodeBatched(self, handle, state, sources, sizes, outputs, stream):
+        for source, size in zip(sources, sizes, strict=True):
+            status = self.nvjpegJpegStreamParseHeader(handle, source, ctypes.c_size_t(size), None)
+            if status or self.header.info.get("progressive"):
+                return status or NOT_SUPPORTED
         self.busy.append(stream := self.card.streams[stream.value - 1])
-        sources, sizes, outputs = (
-            (ctypes.c_uint64 * (words * self.count)).from_address(array.value)
-            for array, words in ((sources, 1), (sizes, 1), (outputs, 8))
-        )
         for data, target, pitch in zip(map(ctypes.string_at, sources, sizes), outputs[::8], outputs[4::8], strict=True):
             with Image.open(io.BytesIO(data)) as image:
                 pixels = self.error ^ np.asarray(

@@ -1,8 +1,9 @@
-// Whether each baseline JPEG's scan codes the whole picture. The card's JPEG unit does not say when a scan runs out.
+// Whether each baseline JPEG's scan codes the whole picture. Where it does not, the card's JPEG unit reports nothing,
+// and leaves the pixels of an earlier file. So whatever the standard forbids counts as not whole.
 //
 // A block counts one file's MCUs. Each thread takes a share of the bits and guesses the state in which the scan enters
 // it. Huffman codes soon fall into step from a wrong start, so a few rounds of passing states on make them all right.
-// Where a file has restart markers, they are counted, and only the last interval is decoded.
+// Where a file has restart markers, the state after each is known, and each thread takes whole intervals.
 //
 // Constant: CHECK_THREADS.
 
@@ -15,8 +16,10 @@ struct File {
 };
 
 // What a code does: the bits that it and its value take, plus 256 times the coefficients that it stands for.
+// A block that ends at over 64 coefficients and under END_OF_BLOCK is bad.
 typedef int Symbol;
-constexpr Symbol NOT_QUICK = 0, NO_CODE = 16;
+constexpr int END_OF_BLOCK = 192;
+constexpr Symbol NOT_QUICK = 0, NO_CODE = 16 + 256 * 65;
 
 struct HuffmanTable {
     const unsigned char* counts;  // of the codes of each length from 1 to 16; their symbols follow
@@ -31,7 +34,8 @@ struct HuffmanTable {
             const int count = counts[length - 1], rank = (bits >> (16 - length)) - first;
             if (rank < count) {
                 const int run = counts[index + rank] >> 4, size = counts[index + rank] & 15;
-                return length + size + 256 * (!ac ? 1 : size || run == 15 ? run + 1 : 64);
+                if (ac ? size > 10 || (!size && run % 15) : size > 11 || run) return NO_CODE;
+                return length + size + 256 * (ac && !size && !run ? END_OF_BLOCK : run + 1);
             }
             first = (first + count) << 1;
             index += count;
@@ -65,7 +69,8 @@ struct Scan {
             if (marker == 0xC4 && !read_tables(fields, length)) return false;
             if (marker == 0xC0 && length >= 6 && length == 6 + 3 * fields[5]) frame = fields;
             if (marker == 0xDD && length == 2) interval = fields[0] << 8 | fields[1];
-            if (marker == 0xDA) return frame && length == 4 + 2 * frame[5] && read_layout(frame, fields + 1);
+            if (marker == 0xDA)
+                return frame && length == 4 + 2 * frame[5] && data[start - 1] != 0xFF && read_layout(frame, fields + 1);
         }
         return false;
     }
@@ -97,6 +102,7 @@ struct Scan {
         }
         const int height = frame[1] << 8 | frame[2], width = frame[3] << 8 | frame[4];
         mcus = ((width + 8 * widest - 1) / (8 * widest)) * ((height + 8 * tallest - 1) / (8 * tallest));
+        if (interval >= mcus) interval = 0;
         return blocks && mcus;
     }
 };
@@ -112,7 +118,7 @@ struct State {
 
 struct Reader {
     State state;
-    int mcus, bad_codes;
+    int mcus, bad_codes, mcu_end;  // the position after the last MCU
 
     // Takes the codes that start before `stop` and end by `length`. It loads words up to three past that.
     // Each code waits for the one before, so whatever need not wait stands before the lookup or after the loop.
@@ -122,7 +128,7 @@ struct Reader {
         unsigned high = words[position / 32], low = words[position / 32 + 1], ahead = words[position / 32 + 2];
         auto table_of = [&](int block, int ac) { return &scan.tables[2 * ac + (choices >> (2 * block + ac) & 1)]; };
         const HuffmanTable* table = table_of(block, coefficient > 0);
-        bool ended_mcu = false, was_bad = false;
+        bool was_bad = false;
         ROLLED for (stop = min(stop, length); position < stop;) {
             const int next_block = block + 1 == blocks ? 0 : block + 1;
             const HuffmanTable *same_block = table_of(block, 1), *new_block = table_of(next_block, 0);
@@ -131,10 +137,11 @@ struct Reader {
             if ((next ^ position) & 32) high = low, low = ahead, ahead = words[(next >> 5) + 2];
             position = next, coefficient += symbol >> 8;
             const bool ended = coefficient >= 64;
+            bad_codes += was_bad = coefficient > 64 && coefficient < END_OF_BLOCK;
             table = ended ? new_block : same_block, block = ended ? next_block : block, coefficient *= !ended;
-            mcus += ended_mcu = ended && !next_block, bad_codes += was_bad = symbol == NO_CODE;
+            if (ended && !next_block && position <= length) mcus++, mcu_end = position;
         }
-        if (position > length) mcus -= ended_mcu, bad_codes -= was_bad;
+        if (position > length) bad_codes -= was_bad;
     }
 };
 
@@ -146,75 +153,114 @@ DEVICE void prefetch_into_l1(const void* start, int size) {
 
 constexpr int WARPS = CHECK_THREADS / 32;
 
-// Copies the bytes without the zero that follows each 0xFF, into words that have their first bit on top. Returns the
-// number of bits.
-DEVICE int unstuff(const unsigned char* data, int start, int end, unsigned char* target) {
-    __shared__ int kept_by[WARPS];
+struct Totals {
+    int bytes, restarts;
+};
+
+// Copies the bytes without the markers and the zero that follows each 0xFF, into words that have their first bit on
+// top. `restarts` gets the position in bits of each of the first `room` markers, or -1 for one that is out of order.
+DEVICE Totals unstuff(const unsigned char* data, int start, int end, unsigned char* target, int* restarts, int room) {
+    __shared__ Totals of_warp[WARPS];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, share = (end - start) / (32 * WARPS) * 32 + 32;
-    auto visit = [&](int kept, bool store) {
+    auto visit = [&](Totals sum, bool store) {
         _Pragma("unroll 4") for (int row = 0; row < share; row += 32) {
             const int k = start + warp * share + row + lane, byte = k < end ? data[k] : 0;
-            const bool keep = k < end && (byte || data[k - 1] != 0xFF);
-            const unsigned keepers = __ballot_sync(ALL_LANES, keep);
-            if (store && keep) target[(kept + __popc(keepers & ((1u << lane) - 1))) ^ 3] = byte;
-            kept += __popc(keepers);
+            const int marker = byte == 0xFF ? data[k + 1] : 0;
+            const bool keep = k < end && !marker && data[k - 1] != 0xFF;
+            const unsigned keepers = __ballot_sync(ALL_LANES, keep), markers = __ballot_sync(ALL_LANES, marker);
+            const unsigned earlier = (1u << lane) - 1;
+            const int place = sum.bytes + __popc(keepers & earlier), number = sum.restarts + __popc(markers & earlier);
+            if (store && keep) target[place ^ 3] = byte;
+            if (store && marker && number < room) restarts[number] = marker == 0xD0 + number % 8 ? 8 * place : -1;
+            sum.bytes += __popc(keepers), sum.restarts += __popc(markers);
         }
-        return kept;
+        return sum;
     };
-    const int own = visit(0, false);
-    if (lane == 0) kept_by[warp] = own;
+    const Totals own = visit({}, false);
+    if (lane == 0) of_warp[warp] = own;
     __syncthreads();
-    int before = 0, total = 0;
-    for (int other = 0; other < WARPS; other++) before += other < warp ? kept_by[other] : 0, total += kept_by[other];
+    Totals before = {}, all = {};
+    for (int other = 0; other < WARPS; other++) {
+        if (other == warp) before = all;
+        all.bytes += of_warp[other].bytes, all.restarts += of_warp[other].restarts;
+    }
     visit(before, true);
     __syncthreads();
-    return 8 * total;
+    return all;
 }
 
-// `scratch` is as large as the batch. A file's scan is shorter than the file by its header, which leaves room to read.
+// Each interval but the last must end with its last MCU, or within the byte after it.
+DEVICE bool intervals_are_whole(const Scan& scan, const unsigned* words, int length, const int* restarts, int count) {
+    const int last = (scan.mcus - 1) / scan.interval;
+    bool whole = count >= last;
+    for (int k = threadIdx.x; whole && k <= last; k += CHECK_THREADS) {
+        const int start = k ? restarts[k - 1] : 0, stop = k < count ? restarts[k] : length;
+        whole = start >= 0 && stop >= 0 && stop - start <= MOST_SERIAL_BITS;
+        Reader reader = {{start}};
+        if (whole) reader.read(scan, words, stop, stop);
+        const bool exact = reader.mcus == scan.interval && stop - reader.mcu_end < 8;
+        whole &= !reader.bad_codes && (k < last ? exact : reader.mcus >= scan.mcus - last * scan.interval);
+    }
+    return __syncthreads_and(whole);
+}
+
+// The shares that must be read again are handed to the first threads, so that few warps compete for the processor.
+DEVICE bool scan_is_whole(const Scan& scan, const unsigned* words, int length) {
+    __shared__ State entries[CHECK_THREADS];
+    __shared__ Reader readers[CHECK_THREADS];
+    __shared__ short stale[CHECK_THREADS];
+    __shared__ int ever_stale, mcus;
+    const int thread = threadIdx.x, share = max(LEAST_SHARE, length / CHECK_THREADS + 1);
+    const int shares = (length + share - 1) / share;
+    entries[thread] = {thread * share}, readers[thread] = {}, stale[thread] = thread;
+    if (thread == 0) ever_stale = shares, mcus = 0;
+    __syncthreads();
+    for (int round = 0, done = 0; done < ever_stale; round++) {
+        if (round >= max(MOST_ROUNDS, MOST_SERIAL_BITS / share)) return false;
+        const int count = ever_stale - done;
+        if (thread < count) {
+            const int own = stale[thread];
+            Reader reader = {entries[own]};
+            reader.read(scan, words, (own + 1) * share, length);
+            readers[own] = reader;
+        }
+        done += count;
+        __syncthreads();
+        if (thread && thread < shares && readers[thread - 1].state != entries[thread])
+            entries[thread] = readers[thread - 1].state, stale[atomicAdd(&ever_stale, 1) - done] = thread;
+        __syncthreads();
+    }
+    atomicAdd(&mcus, readers[thread].mcus);
+    return !__syncthreads_or(readers[thread].bad_codes) && mcus >= scan.mcus;
+}
+
+// `bits` and `positions` are each as large as the batch. A file's scan is shorter than the file by its header, which
+// leaves room to read.
 extern "C" __global__ void __launch_bounds__(CHECK_THREADS)
-check_jpegs(const unsigned char* __restrict__ batch, unsigned* scratch, int* whole) {
+check_jpegs(const unsigned char* __restrict__ batch, unsigned* bits, int* positions, int* verdicts) {
     __shared__ Scan scan;
-    __shared__ State exits[CHECK_THREADS];
-    __shared__ int mcus, last_start, end;
+    __shared__ int end;
     const int thread = threadIdx.x;
     const File file = ((const File*)batch)[blockIdx.x];
     const unsigned char* data = batch + file.start;
     prefetch_into_l1(data, file.size);
-    if (thread == 0) whole[blockIdx.x] = mcus = last_start = 0, end = file.size;
+    if (thread == 0) verdicts[blockIdx.x] = 0, end = file.size;
     if (!__syncthreads_or(thread == 0 && scan.read_header(data, file.size))) return;
 
     for (int k = thread; k < 4 * QUICK_CODES; k += CHECK_THREADS)
         if (HuffmanTable& table = scan.tables[k / QUICK_CODES]; table.counts) table.fill(k % QUICK_CODES);
-    auto is_restart = [](int marker) { return (marker & 0xF8) == 0xD0; };
     _Pragma("unroll 4") for (int k = scan.start + thread; k + 1 < file.size; k += CHECK_THREADS) {
         const int next = data[k + 1];  // the scan ends at any marker but a restart
-        if (data[k] == 0xFF && next && next != 0xFF && !(scan.interval && is_restart(next))) atomicMin(&end, k);
+        if (data[k] == 0xFF && next && !(scan.interval && (next & 0xF8) == 0xD0)) atomicMin(&end, k);
     }
-    __syncthreads();
-    if (scan.interval) for (int k = scan.start + thread; k + 1 < end; k += CHECK_THREADS)
-        if (data[k] == 0xFF && is_restart(data[k + 1])) atomicAdd(&mcus, scan.interval), atomicMax(&last_start, k + 2);
     __syncthreads();
 
-    unsigned* words = scratch + (file.start + 3) / 4;
-    const int length = unstuff(data, max(scan.start, last_start), end, (unsigned char*)words);
-    prefetch_into_l1(words, length / 8);
-    const int share = max(LEAST_SHARE, length / CHECK_THREADS + 1), start = thread * share;
-    State entry = {start};
-    Reader reader = {};
-    bool stale = start < length;
-    for (int round = 0; __syncthreads_or(stale); round++) {
-        if (round >= max(MOST_ROUNDS, MOST_SERIAL_BITS / share)) return;
-        if (stale) {
-            reader = {entry};
-            reader.read(scan, words, start + share, length);
-            exits[thread] = reader.state;
-        }
-        __syncthreads();
-        stale = thread && start < length && exits[thread - 1] != entry;
-        if (stale) entry = exits[thread - 1];
-    }
-    atomicAdd(&mcus, reader.mcus);
-    const bool bad_code = __syncthreads_or(reader.bad_codes);
-    if (thread == 0) whole[blockIdx.x] = !bad_code && mcus >= scan.mcus;
+    const int first_word = (file.start + 3) / 4, room = file.size / 4 - 1;
+    unsigned* words = bits + first_word;
+    int* restarts = positions + first_word;
+    const auto [bytes, count] = unstuff(data, scan.start, end, (unsigned char*)words, restarts, room);
+    prefetch_into_l1(words, bytes);
+    const bool whole = scan.interval ? count <= room && intervals_are_whole(scan, words, 8 * bytes, restarts, count)
+                                     : scan_is_whole(scan, words, 8 * bytes);
+    if (thread == 0) verdicts[blockIdx.x] = whole;
 }
