@@ -11,6 +11,9 @@ from darkserve.media.signature import DRAWING
 _TICK = Fraction(1, 90000)
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M. Players take a large video that names no matrix for BT.709.
 
+# With `veryfast`'s look-ahead, this nearly matches that preset's quality and size in two thirds of the time.
+_X264 = {"preset": "superfast", "mbtree": "1", "rc-lookahead": "10", "bf": "0"}
+
 
 def to_yuv(pixels: np.ndarray) -> av.VideoFrame:
     """RGB pixels as yuv420p, which every player takes. Its colour planes have half the width and height."""
@@ -25,7 +28,7 @@ class VideoWriter:
     def __init__(self, file: BinaryIO, pixel_aspect: Fraction = Fraction(1), side_by_side: int = 1) -> None:
         self._container = av.open(file, "w", "mp4", options={"movflags": "frag_keyframe+empty_moov"})
         self._container.metadata["encoding_tool"] = DRAWING
-        self._stream = self._container.add_stream("libx264", rate=30, options={"preset": "veryfast", "bf": "0"})
+        self._stream = self._container.add_stream("libx264", rate=30, options=_X264)
         encoder = self._stream.codec_context
         encoder.time_base, encoder.sample_aspect_ratio, encoder.colorspace = _TICK, pixel_aspect, _BT601
         encoder.thread_type, encoder.thread_count = "FRAME", thread_share(side_by_side, 2)
