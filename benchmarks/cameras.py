@@ -4,8 +4,7 @@
     python -m benchmarks.cameras --model codes --cameras 2 --tracked 2 --overload 8 --files 2 --seconds 10 --device cpu
 
 The video is H.264 at 30 frames a second; in 1080p it has 4 Mbit/s. The cameras are RTSP streams on loopback. A count
-of 0 leaves out its row. Other flags go to `detect`. A model with no weights gets seeded ones. With --processes, that
-many commands share the cameras of each row.
+of 0 leaves out its row. Other flags go to `detect`. A model with no weights gets seeded ones.
 With --footage, it also compares the boxes from the CPU's and the GPU's decoding of that video; give a trained model.
 """
 
@@ -54,7 +53,7 @@ def write_video(folder: Path, size: tuple[int, int], frames: int) -> tuple[Path,
     return folder / "still.jpg", clip
 
 
-def time_cameras(detect: list, clip: Path, count: int, seconds: float, processes: int) -> str:
+def time_cameras(detect: list, clip: Path, count: int, seconds: float) -> str:
     results: list[tuple[bytes, float, float]] = []  # the source, when it was read, and the delay since its arrival
     with ExitStack() as stack:
         server = stack.enter_context(RtspServer())
@@ -64,28 +63,25 @@ def time_cameras(detect: list, clip: Path, count: int, seconds: float, processes
         urls = [server.url(f"phase{k % PHASES}?camera={k}") for k in range(count)]
         seen: set[bytes] = set()
 
-        def start_reading(share: list[str]) -> psutil.Popen:
-            def read() -> None:
-                for line in process.stdout:
-                    (source, arrived), now = _PLACE.search(line).groups(), time.time()
-                    seen.add(source)
-                    results.append((source, now, now - float(arrived)))
-
-            process = stack.enter_context(psutil.Popen([*detect, *share], stdout=subprocess.PIPE))
-            (reader := threading.Thread(target=read)).start()
-            stack.callback(reader.join)
-            stack.callback(lambda: process.poll() is None and process.terminate())
-            return process
+        def read() -> None:
+            for line in process.stdout:
+                (source, arrived), now = _PLACE.search(line).groups(), time.time()
+                seen.add(source)
+                results.append((source, now, now - float(arrived)))
 
         def used() -> tuple[float, float, int]:
-            """The time, the CPU's seconds and the memory."""
-            busy = sum(sum(process.cpu_times()[:2]) for process in running)
-            return time.time(), busy, sum(process.memory_info().rss for process in running)
+            """The time, and the CPU's seconds and the memory of all its processes."""
+            family = [process, *process.children(recursive=True)]
+            busy = sum(sum(each.cpu_times()[:2]) for each in family)
+            return time.time(), busy, sum(each.memory_info().rss for each in family)
 
-        running = [start_reading(urls[k::processes]) for k in range(min(processes, count))]
+        process = stack.enter_context(psutil.Popen([*detect, *urls], stdout=subprocess.PIPE))
+        (reader := threading.Thread(target=read)).start()
+        stack.callback(reader.join)
+        stack.callback(lambda: process.poll() is None and process.terminate())
         deadline = time.monotonic() + START_SECONDS
         while len(seen) < count:
-            if any(process.poll() is not None for process in running) or time.monotonic() > deadline:
+            if process.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"Only {len(seen)} of {count} cameras gave a frame")
             time.sleep(0.1)
         time.sleep(min(5, seconds / 2))
@@ -154,7 +150,6 @@ def main() -> None:
     parser.add_argument("--tracked", type=int, default=48, help="cameras with --track")
     parser.add_argument("--overload", type=int, default=160, help="more cameras than can be run")
     parser.add_argument("--files", type=int, default=16)
-    parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=60, help="for each row of cameras")
     parser.add_argument("--frames", type=int, default=900, help="in the clip")
     parser.add_argument("--video-size", type=parse_size, default="1920x1080", metavar="WxH")
@@ -175,7 +170,7 @@ def main() -> None:
         print("| Measure | Result |\n|---|---|", flush=True)
         for count, track in (args.cameras, []), (args.tracked, ["--track"]), (args.overload, []):
             if count:
-                result = time_cameras([*detect, *track], clip, count, args.seconds, args.processes)
+                result = time_cameras([*detect, *track], clip, count, args.seconds)
                 print(f"| {count} live cameras{' with `--track`' * bool(track)} | {result} |", flush=True)
         (long_clip := folder / "long.ts").write_bytes(REPEATS * clip.read_bytes())
         if files := [long_clip] * args.files:

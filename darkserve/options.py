@@ -14,7 +14,7 @@ import numpy as np
 from darkserve.errors import OptionError
 
 Decode = Literal["auto", "cpu", "gpu"]  # where video is decoded
-DEFAULT_DECODE: Decode = "cpu"  # until the present code for the GPU's decoders has passed on a real card
+DEFAULT_DECODE: Decode = "auto"
 LEAST_TILE = 32
 _LARGEST_COUNT = 2**31 - 1  # engines hold counts as int32
 _WORDS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}

@@ -20,10 +20,11 @@ from darkserve.formats.text import one_read
 from darkserve.media.drawing import draw
 from darkserve.media.inputs import find_inputs, is_video
 from darkserve.media.status import SourceStatus
-from darkserve.options import DEFAULT_DECODE, DetectOptions, parse_decode, parse_rate
+from darkserve.options import DEFAULT_DECODE, DetectOptions, parse_count, parse_decode, parse_rate
 from darkserve.results import Detections
 from darkserve.runtime.pictures import PictureResult
 from darkserve.runtime.pipeline import Pipeline, statuses_of
+from darkserve.runtime.sharding.pipeline import ShardedPipeline, shard_count
 from darkserve.system.terminal import printable
 
 _detection = partial(typer.Option, rich_help_panel="Detection")
@@ -95,6 +96,9 @@ def detect(
     fps: Annotated[float | None, _video(metavar="N", help="Run at most N frames a second of each source.")] = None,
     view: Annotated[str | None, _video(metavar="[HOST:]PORT", help="Serve a live view of the sources.")] = None,
     decode: Annotated[str, _video(metavar="auto|cpu|gpu", help="Where video is decoded.")] = DEFAULT_DECODE,
+    processes: Annotated[
+        int | None, _video(metavar="N", help="Share the sources among N processes.", show_default="by their number")
+    ] = None,
     device: flags.Device = "auto",
     precision: flags.Precision = None,
     half: flags.Half = False,
@@ -108,6 +112,7 @@ def detect(
     DetectOptions().updated(chosen)  # a bad value is refused before the model loads
     fps = None if fps is None else parse_rate("--fps", fps)
     where = parse_decode("--decode", decode)
+    processes = None if processes is None else parse_count("--processes", processes)
     if as_json and ext_output:
         raise OptionError("--json and --ext-output both print the results; choose one")
     if overwrite_labels and not save_labels:
@@ -122,6 +127,7 @@ def detect(
         raise OptionError(f"{'--track' if track else '--view'} is for videos and streams, and the inputs hold none")
 
     with ExitStack() as stack:
+        shards = stack.enter_context(ExitStack())  # they end last, since the outputs read pixels from them
         loading, outputs = stack.enter_context(ExitStack()), Outputs(overwrite)
         loading.enter_context(one_read())
         if out or save or save_labels or save_crops or out_coco:
@@ -180,7 +186,10 @@ def detect(
             print("\n".join(finished.text for finished in batch), flush=True)
             return problems
 
-        pipeline = Pipeline(
+        # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
+        count = processes or (1 if save or save_crops else shard_count(runner, inputs, track))
+        kind: Any = partial(ShardedPipeline, shards=count, owner=shards) if count > 1 else Pipeline
+        pipeline = kind(
             runner, options, finish, fps=fps, track=track, decode=where, side_by_side=True, statuses=statuses
         )
         if drawings:

@@ -19,12 +19,15 @@ _CONTEXT: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
 
 
 class GpuDecoding:
-    """With `required`, a source that cannot use the GPU fails. The decoders may take half of the free memory."""
+    """With `required`, a source that cannot use the GPU fails.
 
-    def __init__(self, device: int, required: bool = False) -> None:
+    The decoders of all the `processes` together may take half of the free memory.
+    """
+
+    def __init__(self, device: int, required: bool = False, processes: int = 1) -> None:
         self.device, self._required = device, required
         with cuda.using(device) as free_bytes:
-            self._budget = free_bytes // 2
+            self._budget = free_bytes // (2 * processes)
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._reasons: set[str] = set()
         self._lock = threading.Lock()
@@ -61,7 +64,8 @@ class GpuDecoding:
             if reason in self._reasons:
                 return
             self._reasons.add(reason)
-        log.info("%s: decoding on the CPU, since %s. Other sources may do the same", source, reason)
+        message = "%s: decoding on the CPU, since %s. Other sources may do the same"
+        log.info(message, source, reason, extra={"once": reason})  # for a parent that hears it from several processes
 
 
 def _create(name: str, device: int) -> Any:

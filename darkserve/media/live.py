@@ -69,7 +69,6 @@ class Camera:
     ) -> None:
         self._address, self.status, self._limit, self._gpu = address, status, RateLimit(fps), gpu
         self._threads = thread_share(side_by_side)
-        self.refused = False  # its last fault is one that waiting does not mend
         self._closed, self._changed = threading.Event(), threading.Condition()
         self._waiting: deque[_Arrival] = deque()
         self._skipped = 0  # packets that were dropped just before those that wait
@@ -165,7 +164,7 @@ class Camera:
         with self._changed:
             if connection is not self._connection or self._closed.is_set():  # the frame outlived its connection
                 return
-            self.status.state, self.status.error, self.refused = "live", None, False
+            self.status.state, self.status.error, self.status.refused = "live", None, False
             reported, self._reported, self._pause = self._reported, None, FIRST_PAUSE_SECONDS
         if reported:
             log.info("%s: connected", self.status.source)
@@ -205,9 +204,9 @@ class Camera:
                         return
                     self._connection, self.status.state = None, "connecting"
                 self._report(error, "connecting again")
-                self.refused = isinstance(error, av.HTTPUnauthorizedError | _NotLiveError)
+                self.status.refused = isinstance(error, av.HTTPUnauthorizedError | _NotLiveError)
             # Cameras lock an account after a few quick tries with a wrong password.
-            self._closed.wait(LONGEST_PAUSE_SECONDS if self.refused else self._pause)
+            self._closed.wait(LONGEST_PAUSE_SECONDS if self.status.refused else self._pause)
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
     def _receive(self) -> None:

@@ -9,13 +9,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
-from darkserve.media.frames import VideoFrame
-from darkserve.media.live import Camera
+from darkserve.media.status import SourceStatus
 from darkserve.system.resources import usable_cores
+
+if TYPE_CHECKING:  # they need PyAV
+    from darkserve.media.frames import VideoFrame
+    from darkserve.media.live import Camera
 
 T = TypeVar("T")
 
@@ -50,12 +53,9 @@ class FairSemaphore:
 
 
 def run_cameras(
-    cameras: Sequence[Camera], answer: Callable[[int, VideoFrame], T], gather_seconds: float
+    cameras: Sequence["Camera"], answer: Callable[[int, "VideoFrame"], T], gather_seconds: float
 ) -> Generator[list[T], None, None]:
-    """Fails if no camera gives a first frame, with the reason for each. It closes the cameras.
-
-    Answers that come within `gather_seconds` are given together.
-    """
+    """Answers that come within `gather_seconds` are given together, and a wait gives none. It closes the cameras."""
     answers: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
     # On the CPU, more threads would only fight for the cores and the GIL.
@@ -68,27 +68,21 @@ def run_cameras(
             while camera.wait_for_packets() and credit.acquire():
                 if not (frame := camera.next_frame(turns[camera.status.decoder])):
                     break
-                if not any_frame.is_set():
-                    any_frame.set()
+                camera.status.has_given_a_frame = True
                 answers.put((index, answer(index, frame)))
         except BaseException as error:
             answers.put((index, error))
 
-    any_frame, start = threading.Event(), time.monotonic()
     threads = [threading.Thread(target=follow, args=(k,), daemon=True, name="camera") for k in range(len(cameras))]
     try:
         for thread in threads:
             thread.start()
-        while not any_frame.wait(_POLL_SECONDS):
-            errors, late = [camera.status.error for camera in cameras], time.monotonic() - start > PATIENCE_SECONDS
-            if all(errors) and (late or all(camera.refused for camera in cameras)):
-                names = (camera.status.source for camera in cameras)
-                raise ImageError("\n".join(map("{}: cannot read this stream: {}".format, names, errors)))
         while True:
-            news = [answers.get()]
-            if gather_seconds:
-                time.sleep(gather_seconds)
+            news = []
             with suppress(queue.Empty):
+                news.append(answers.get(timeout=_POLL_SECONDS))
+                if gather_seconds:
+                    time.sleep(gather_seconds)
                 while True:
                     news.append(answers.get_nowait())
             batch: list[T] = []
@@ -104,3 +98,20 @@ def run_cameras(
             credit.release()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
+
+
+def unless_all_fail(
+    batches: Generator[list[T], None, None], statuses: Sequence[SourceStatus]
+) -> Generator[list[T], None, None]:
+    """The batches that hold something. It fails if no camera gives a first frame, with the reason for each."""
+    start = time.monotonic()
+    with closing(batches):
+        for batch in batches:
+            if batch:
+                yield batch
+            elif all(status.error and not status.has_given_a_frame for status in statuses) and (
+                time.monotonic() - start > PATIENCE_SECONDS or all(status.refused for status in statuses)
+            ):
+                raise ImageError(
+                    "\n".join(f"{each.source}: cannot read this stream: {each.error}" for each in statuses)
+                )

@@ -22,6 +22,7 @@ from darkserve.media.decode import naming
 from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.media.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
+from darkserve.runtime.cameras import FairSemaphore, run_cameras, unless_all_fail
 from darkserve.runtime.local import GPU_EXECUTORS, LocalScheduler
 from darkserve.runtime.pictures import Picture, PictureResult, R, Skipped
 from darkserve.runtime.read_ahead import one_after_another
@@ -101,6 +102,17 @@ class Pipeline(Generic[R, T]):
         jpegs = sum(name.lower().endswith(JPEG_ENDINGS) for name in inputs.files)
         worth_it = jpegs >= max(MANY_JPEGS, 0.9 * len(inputs.files)) and not getattr(self.options, "tile", None)
         self._jpeg_on_device = worth_it and self.runner.takes_jpeg()
+        self.prepare(inputs)
+        try:
+            for video, group in groupby(range(len(inputs.files)), self.statuses.__contains__):
+                yield from (self._videos if video else self._images)(inputs, list(group))
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+        if indices := range(len(inputs.files), len(inputs.files) + len(inputs.streams)):
+            yield from unless_all_fail(self.streams(inputs, indices), [self.statuses[index] for index in indices])
+
+    def prepare(self, inputs: Inputs, shards: int = 1) -> None:
+        """Before `video` and `streams`. `shards` is the number of processes that decode on the GPU."""
         self.threads = self.threads or self._thread_count()
         self.statuses = self.statuses or statuses_of(inputs)
         if self.statuses and self._on_gpu and self.decode != "cpu":
@@ -108,36 +120,29 @@ class Pipeline(Generic[R, T]):
                 from darkserve.media.gpu_decoding import GpuDecoding
 
                 device = int(self.runner.engine.device.removeprefix("cuda:"))
-                self._gpu_decoding = GpuDecoding(device, required=self.decode == "gpu")
-        pool = ThreadPoolExecutor(self.threads, "pictures")
-        try:
-            for video, group in groupby(range(len(inputs.files)), self.statuses.__contains__):
-                yield from (self._videos if video else self._images)(pool, inputs, list(group))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        if inputs.streams:
-            yield from self._streams(inputs)
+                self._gpu_decoding = GpuDecoding(device, self.decode == "gpu", shards)
+        self._pool = ThreadPoolExecutor(self.threads, "pictures")
 
-    def _images(self, pool: ThreadPoolExecutor, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
+    def _images(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
         self._batch_interval = 0
         size, names = min(self._chunk_size, -(-len(indices) // self.threads)), inputs.files
         starts = range(0, len(indices), size)
         chunks = ([Picture(index, names[index]) for index in indices[start : start + size]] for start in starts)
-        return _in_order(pool, partial(self._answer, finish=self.finish), chunks, self.threads + 2)
+        return _in_order(self._pool, partial(self._answer, finish=self.finish), chunks, self.threads + 2)
 
-    def _videos(self, pool: ThreadPoolExecutor, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
+    def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
         count = min(len(indices), MOST_VIDEOS) if self._gpu_decoding else videos_side_by_side(len(indices))
         count = count if self.side_by_side else 1
-        self._batch_interval = self._interval_for(count)
-        return one_after_another((partial(self._video, pool, inputs, index, count) for index in indices), count)
+        return one_after_another((partial(self.video, inputs, index, count) for index in indices), count)
 
-    def _video(
-        self, pool: ThreadPoolExecutor, inputs: Inputs, index: int, side_by_side: int, stop: threading.Event
+    def video(
+        self, inputs: Inputs, index: int, side_by_side: int, stop: threading.Event
     ) -> Generator[list[T | Skipped], None, None]:
+        self._batch_interval = self._interval_for(side_by_side)
         status, finish = self.statuses[index], self._frame_finisher(index)
         status.state, ahead = "live", max(1, min(self.threads, _VIDEO_CHUNKS // side_by_side))
         with closing(self._frame_chunks(inputs, index, side_by_side)) as chunks:
-            for answers in _in_order(pool, self._answer, chunks, ahead):
+            for answers in _in_order(self._pool, self._answer, chunks, ahead):
                 if stop.is_set():
                     return
                 yield [answer if isinstance(answer, Skipped) else finish(answer) for answer in answers]
@@ -162,13 +167,11 @@ class Pipeline(Generic[R, T]):
             chunk.append(Skipped(status.error))
         yield chunk
 
-    def _streams(self, inputs: Inputs) -> Iterator[list[T | Skipped]]:
+    def streams(self, inputs: Inputs, indices: Sequence[int]) -> Generator[list[T | Skipped], None, None]:
+        """Of those inputs, without end. While nothing comes, it gives empty lists."""
         from darkserve.media.live import Camera
-        from darkserve.runtime.cameras import FairSemaphore, run_cameras
 
-        first, count = len(inputs.files), len(inputs.streams)
-        statuses = [self.statuses[first + k] for k in range(count)]
-        finishers = [self._frame_finisher(first + k) for k in range(count)]
+        statuses, finishers = [self.statuses[index] for index in indices], [*map(self._frame_finisher, indices)]
         # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.
         turn = FairSemaphore(self._chunk_size * (GPU_EXECUTORS if self._on_gpu else 1))
 
@@ -176,10 +179,11 @@ class Pipeline(Generic[R, T]):
             with turn:
                 if statuses[k].state == "ended":  # a stop need not wait for every camera's turn
                     return Skipped(f"{statuses[k].source}: stopped")
-                (found,) = self._answer([Picture(first + k, statuses[k].source, *frame)])
+                (found,) = self._answer([Picture(indices[k], statuses[k].source, *frame)])
             return found if isinstance(found, Skipped) else finishers[k](found)
 
-        cameras = [Camera(inputs.streams[k], statuses[k], self.fps, count, self._gpu_decoding) for k in range(count)]
+        addresses, count = (inputs.streams[index - len(inputs.files)] for index in indices), len(inputs.streams)
+        cameras = [Camera(*each, self.fps, count, self._gpu_decoding) for each in zip(addresses, statuses, strict=True)]
         self._batch_interval = self._interval_for(count)
         return run_cameras(cameras, answer, self._batch_interval / 4)
 

@@ -1,8 +1,11 @@
+import socket
+
 import pytest
 
 import darkserve
 from benchmarks.camera_rig import write_clip
 from darkserve.media import live
+from darkserve.runtime import cameras
 from tests.cli.running import on_cpu
 from tests.networks import scene
 
@@ -26,6 +29,19 @@ def clip(tmp_path):
         return write_clip(tmp_path / f"{colour}{size[0]}.ts", [scene({(1, 2): colour}, size)] * 30, g="3", qp="5")
 
     return write
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(cameras, "PATIENCE_SECONDS", 0)
+
+
+@pytest.fixture
+def unheard():
+    """An address at which nothing listens."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"rtsp://me:secret@127.0.0.1:{bound.getsockname()[1]}/live"
 
 
 @pytest.fixture(autouse=True)

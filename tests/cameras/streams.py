@@ -6,9 +6,13 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.networks import encoded, scene
+from tests.networks import LABELS, encoded, scene
 
 PART = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %(length)d\r\n\r\n%(jpeg)b\r\n"
+
+
+def cycle(count):
+    return [scene({(1, 2): LABELS[k % 3]}) for k in range(count)]
 
 
 def until(frames, wanted):

@@ -16,13 +16,9 @@ from benchmarks.camera_rig import write_clip
 from darkserve import ImageError, OptionError, load
 from darkserve.media.drawing import class_colour
 from darkserve.runtime.read_ahead import one_after_another
-from tests.cameras.streams import wait_for
+from tests.cameras.streams import cycle, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, labels, refusal, write_scene, write_video
 from tests.networks import LABELS, scene
-
-
-def cycle(count):
-    return [scene({(1, 2): LABELS[k % 3]}) for k in range(count)]
 
 
 def test_files_side_by_side_keep_their_order_and_their_own_tracks(detect, model, tmp_path):

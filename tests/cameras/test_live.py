@@ -1,7 +1,6 @@
 """Streams that need no RTSP server: addresses, MJPEG over HTTP, faults and overload."""
 
 import itertools
-import socket
 import threading
 import time
 from collections import Counter
@@ -18,23 +17,9 @@ from darkserve.media import decoder, live
 from darkserve.media.addresses import camera_name, for_ffmpeg, is_ambiguous, without_password
 from darkserve.media.inputs import find_inputs
 from darkserve.media.status import SourceStatus
-from darkserve.runtime import cameras
 from tests.cameras.streams import PART, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve
 from tests.networks import encoded, scene
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(cameras, "PATIENCE_SECONDS", 0)
-
-
-@pytest.fixture
-def unheard():
-    """An address at which nothing listens."""
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield f"rtsp://me:secret@127.0.0.1:{bound.getsockname()[1]}/live"
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,13 @@ from darkserve.engines.resize import resize
 from darkserve.graph import ops
 from darkserve.media import gpu_decoding, live
 from darkserve.media.decoder import Decoder
+from darkserve.media.inputs import Inputs
 from darkserve.media.status import SourceStatus
 from darkserve.media.video import read_frames
+from darkserve.runtime.sharding import pipeline as sharding
 from darkserve.runtime.streaming import MOST_ON_DEVICE
 from tests.cameras.streams import http_server, mjpeg_camera, until, wait_for
+from tests.cli.running import darkserve as command
 from tests.cli.running import json_lines, on_cpu, refusal
 from tests.cuda.mock import nvdec
 from tests.graph.cases import Net
@@ -138,7 +141,7 @@ def test_frames_and_images_share_a_batch(seen, tmp_path):
     np.testing.assert_allclose(seen(pictures), [*map(resized, pictures)], atol=LEVELS)
 
 
-@pytest.mark.parametrize(("settings", "yuv"), [({}, False), ({"decode": "cpu"}, False), ({"decode": "auto"}, True)])
+@pytest.mark.parametrize(("settings", "yuv"), [({}, True), ({"decode": "cpu"}, False)])
 def test_only_frames_from_the_gpus_decoder_get_the_resize_that_reads_yuv(model, tmp_path, settings, yuv):
     list(model.stream(write(tmp_path / "a.mp4", CELLS[:2]), **settings))
     network = model._runner.engine.network
@@ -216,7 +219,7 @@ def test_frames_to_save_come_down_on_the_drawing_threads(card, detector_cfg, tmp
     reformat, threads = nvdec.Frame.reformat, []
     monkeypatch.setattr(nvdec.Frame, "reformat", noting)
     path = write(tmp_path / "a.mp4", CELLS[:3])
-    json_lines("detect", "-m", detector_cfg, "--device", "cuda", "--decode", "gpu", path, "--save", tmp_path / "drawn")
+    json_lines("detect", "-m", detector_cfg, "--device", "cuda", path, "--save", tmp_path / "drawn")
     assert threads[1:] == ["draw"] * 3  # after the check against the CPU's first frame
 
 
@@ -398,6 +401,44 @@ def test_the_command_draws_and_crops_frames_from_the_gpu(card, detector_cfg, tmp
     )
     assert len(on_gpu) == 4
     assert on_gpu == ours
+
+
+@pytest.mark.gpu
+def test_several_processes_give_the_same_boxes_and_pixels_and_one_log_line(detector_cfg, tmp_path):
+    files = [write(tmp_path / f"{k}.mp4", CELLS) for k in range(2)]
+    files += [write(tmp_path / f"{k}.avi", CELLS, "mpeg4") for k in range(2)]
+
+    def run(processes):
+        out = tmp_path / str(processes)
+        done = command("detect", "-m", detector_cfg, *files, "--track", "--save", out, "--processes", processes)
+        assert done.stderr.count("mpeg4 is not decoded on the GPU") == 1
+        return done.stdout, [file.read_bytes() for file in sorted(out.iterdir())]
+
+    assert run(2) == run(1)
+
+
+@mock_only
+@pytest.mark.parametrize(
+    ("streams", "videos", "megabytes", "track", "cores", "free_gigabytes", "expected"),
+    [
+        (24, 7, 1000, False, 16, 70, 1),
+        (96, 0, 0, False, 16, 70, 4),
+        (48, 0, 0, True, 16, 70, 3),
+        (0, 40, 45, False, 16, 70, 4),
+        (0, 16, 5, False, 16, 70, 1),
+        (96, 0, 0, False, 4, 70, 2),
+        (96, 0, 0, False, 16, 3, 1),
+    ],
+)
+def test_the_number_of_processes(
+    model, card, tmp_path, monkeypatch, streams, videos, megabytes, track, cores, free_gigabytes, expected
+):
+    with (video := tmp_path / "a.mp4").open("wb") as file:
+        file.truncate(megabytes << 20)
+    monkeypatch.setattr(sharding, "usable_cores", lambda: cores)
+    card.taken = card.free - (free_gigabytes << 30)
+    inputs = Inputs([str(video)] * videos + ["absent.mp4", "-"], ["rtsp://camera"] * streams)
+    assert sharding.shard_count(model._runner, inputs, track) == expected
 
 
 def test_with_no_gpu_only_gpu_is_refused(detector_cfg, tmp_path):

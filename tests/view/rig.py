@@ -51,12 +51,12 @@ class Rig(ExitStack):
 
 
 @contextmanager
-def watching(cfg, cameras=1):
+def watching(cfg, *flags, cameras=1):
     """The real command, on cameras in which a red cell walks past a blue one. Yields a URL, it and its output."""
     pictures = [scene({(0, 0): "blue", (k // 7, 2): (220, 0, 0)}, SIZE) for k in range(28)]
     with ExitStack() as stack:
         urls = [stack.enter_context(mjpeg_camera(pictures, rate=14)) for _ in range(cameras)]
-        arguments = ["detect", "-m", cfg, "--device", "cpu", "--json", "--track", "--view", "0"]
+        arguments = ["detect", "-m", cfg, "--device", "cpu", "--json", "--track", "--view", "0", *flags]
         arguments += [url.replace("//", "//me:secret@") for url in urls]
         printed = stack.enter_context(tempfile.TemporaryFile("w+"))
         process = stack.enter_context(

@@ -4,13 +4,15 @@ import json
 import signal
 
 import httpx
+import pytest
 
 from tests.serve.running import until
 from tests.view.rig import boxed_column, next_jpeg, open_stream, opened, watching
 
 
-def test_ids_pictures_and_states_of_two_cameras(detector_cfg):
-    with watching(detector_cfg, cameras=2) as (url, process, printed):
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_ids_pictures_and_states_of_two_cameras(detector_cfg, processes):
+    with watching(detector_cfg, "--processes", processes, cameras=2) as (url, process, printed):
         with open_stream(url, "/streams/1.mjpg?width=320") as reply:
             for column in 0, 1, 2, 3:
                 until(lambda: boxed_column(next_jpeg(reply)) == column)  # noqa: B023

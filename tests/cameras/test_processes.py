@@ -1,0 +1,130 @@
+"""`detect --processes`: the same results as from one process, and no process left behind."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import av
+import psutil
+import pytest
+
+from darkserve.errors import DarkserveError
+from darkserve.media.inputs import find_inputs
+from darkserve.runtime.sharding import pipeline
+from darkserve.runtime.sharding.pipeline import ShardedPipeline
+from tests.cameras.streams import cycle, http_server, mjpeg_camera
+from tests.cli.running import COMMAND, darkserve, json_lines, refusal, write_scene, write_video
+from tests.networks import LABELS, scene
+
+
+def test_files_give_the_same_lines_drawings_crops_and_faults(detect, tmp_path):
+    files = [write_video(tmp_path / f"{k}.mkv", cycle(count)) for k, count in enumerate((40, 3, 25, 1, *[2] * 16))]
+    files[2].write_bytes(files[2].read_bytes()[:-300])
+    files.insert(3, write_scene(tmp_path / "still.png"))
+
+    def run(processes):
+        out = tmp_path / f"out{processes}"
+        flags = "--json", "--track", "--save", out, "--save-crops", out / "crops", "--processes", processes
+        done = darkserve(*detect, *files, "-", *flags, status=2, stdin=stack.enter_context(files[1].open("rb")))
+        lines = [json.loads(line) | {"timing_ms": None} for line in done.stdout.splitlines()]
+        faults = [line for line in done.stderr.splitlines() if line.startswith("darkserve: ")]
+        return lines, faults, {file.relative_to(out): file.read_bytes() for file in out.rglob("*.*")}
+
+    with ExitStack() as stack:
+        lines, (fault,), saved = alone = run(1)
+        assert run(2) == alone
+    assert len(lines) > 80
+    assert "2.mkv: the video is cut off" in fault
+    assert len(saved) > len(lines)
+
+
+@contextmanager
+def two_cameras(detect, *flags):
+    """The command once both have given frames, and its other processes."""
+    with mjpeg_camera(cycle(1)) as red, mjpeg_camera(cycle(2)[1:]) as green:
+        words = [*COMMAND, *map(str, (*detect, red, green, "--json", "--processes", 2, *flags))]
+        with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as process:
+            try:
+                found = {}
+                for line in map(json.loads, process.stdout):
+                    found[line["source"]] = line["detections"][0]["label"]
+                    if len(found) == 2:
+                        break
+                assert found == {red: LABELS[0], green: LABELS[1]}
+                yield process, [each for each in process.children() if "spawn_main" in " ".join(each.cmdline())]
+                process.communicate()  # the other processes hold its pipes open too
+            finally:
+                if process.poll() is None:
+                    process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_all_the_processes_completes_the_recordings(detect, tmp_path, number):
+    with two_cameras(detect, "--save", tmp_path / "out") as (process, shards):
+        os.killpg(process.pid, number)
+        log = process.communicate()[1].decode()
+        assert (process.returncode, len(shards)) == (130, 2)
+        assert not any(map(psutil.Process.is_running, shards))
+    assert "Traceback" not in log
+    assert "darkserve:" not in log
+    recordings = [*(tmp_path / "out").iterdir()]
+    assert len(recordings) == 2
+    for path in recordings:
+        with av.open(path) as recording:
+            assert next(recording.decode(video=0)).width == 64
+
+
+def test_a_process_that_dies_ends_the_run_with_a_message(detect):
+    with two_cameras(detect) as (process, shards):
+        shards[0].kill()
+        log = process.communicate()[1].decode()
+    assert process.returncode == 2
+    assert log.endswith("darkserve: One of the processes that run the video has ended, with status -9\n")
+
+
+def test_the_processes_end_when_their_parent_is_killed(detect):
+    with two_cameras(detect) as (process, shards):
+        process.kill()
+        assert b"Traceback" not in process.communicate()[1]  # which returns once they have closed the pipes
+    assert len(shards) == 2
+
+
+def test_a_run_with_no_frame_in_any_process_ends_with_each_reason(detect, unheard, impatient):
+    with http_server(lambda request: request.send_error(404)) as missing:
+        log = darkserve(*detect, unheard, missing, "--processes", 2, status=2).stderr
+    assert "live: Connection refused; connecting again" in log
+    assert "live: cannot read this stream: Connection refused" in log
+    assert f"{missing}: cannot read this stream: Server returned 404" in log
+    assert "secret" not in log
+
+
+def test_frames_are_held_only_while_the_parent_keeps_them(model, unheard, impatient):
+    """One process has nothing but a dead camera, which ends nothing."""
+    runner = model._runner
+    with ExitStack() as stack:
+        inputs = find_inputs([unheard, stack.enter_context(mjpeg_camera())])
+        shards = ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack)
+        frames = (answer for batch in shards.run(inputs) for answer in batch)
+        kept, dropped = next(frames), next(frames).pixels.decode._serial
+        while shards.statuses[1].frames < 10 or not shards.statuses[0].error:
+            next(frames)
+        assert abs(kept.rgb().astype(int) - scene()).mean() < 5
+        with pytest.raises(RuntimeError, match="KeyError"):
+            shards._shards[1].pixels(dropped)
+        assert [status.state for status in shards.statuses.values()] == ["connecting", "live"]
+
+
+def test_a_process_that_cannot_open_the_model_says_why(model, tmp_path, monkeypatch):
+    runner, inputs = model._runner, find_inputs([str(write_video(tmp_path / "a.mkv", cycle(1)))])
+    monkeypatch.setattr(runner.engine, "precision", "int8")
+    with ExitStack() as stack, pytest.raises(DarkserveError, match="int8 needs scales"):
+        next(ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack).run(inputs))
+
+
+def test_a_bad_number_is_refused_and_images_need_no_process(detect, tmp_path, monkeypatch):
+    image = write_scene(tmp_path / "a.png")
+    assert "--processes must be a whole number, 1 or more" in refusal(*detect, image, "--processes", 0)
+    monkeypatch.delattr(pipeline, "Shard")
+    assert len(json_lines(*detect, image, "--processes", 4)) == 1
