@@ -5,10 +5,12 @@ asks for a frame decodes them, and converts only the frame that it gets.
 """
 
 import logging
+import math
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 10  # a camera that says nothing for this long is taken to be gone
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 10.0
 STALE_SECONDS = 0.07  # a frame that has waited longer gives way to a newer one. Less is only jitter.
+LONGEST_LAG_SECONDS = 1.0  # past this, a camera catches up however long that takes
 MOST_PACKETS = 1000  # that wait, where key frames are rare
 _MOST_DRIFT_SECONDS = 1.0  # between a camera's clock and ours
 _UNTIMED_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes up their times
@@ -73,6 +76,7 @@ class Camera:
         self._waiting: deque[_Arrival] = deque()
         self._skipped = 0  # packets that were dropped just before those that wait
         self._number, self._start, self._seconds = 0, time.monotonic(), 0.0
+        self._gave_at = -math.inf  # its last frame
         self._last_pts: tuple[weakref.ref[Decoder], int] | None = None  # it must not hold a dead decoder's memory
         self._connection: _Connection | None = None
         self._reported: str | None = None
@@ -90,10 +94,12 @@ class Camera:
 
     def next_frame(self, turn: AbstractContextManager | None = None) -> VideoFrame | None:
         """Waits for one, through any fault, and holds `turn` while it decodes. None once it is closed."""
+        away = time.monotonic() - self._gave_at
         while self.wait_for_packets():
             try:
                 with turn or nullcontext():
-                    if frame := self._newest_frame(self._take()):
+                    if frame := self._newest_frame(self._take(away)):
+                        self._gave_at = time.monotonic()
                         return frame
             except Exception as error:
                 self._report(error, "its frames are dropped")
@@ -109,21 +115,31 @@ class Camera:
                 watched = self._connection
         return not self._closed.is_set()
 
-    def _take(self) -> list[_Arrival]:
-        """The packets up to the first that is not stale, or else all."""
-        with self._changed:
-            arrivals: list[_Arrival] = []
-            stale = time.monotonic() - STALE_SECONDS
-            while self._waiting and (not arrivals or arrivals[-1].at < stale):
-                arrivals.append(self._waiting.popleft())
-            skipped, self._skipped = self._skipped, 0
-        if skipped and arrivals:
-            arrivals[0].connection.decoder.flush()
-            self._number += skipped
-            self.status.dropped += skipped
-        return arrivals
+    def _take(self, budget: float) -> Iterator[_Arrival]:
+        """The packets up to the first that is not stale, for as long as decoding them fits in `budget` seconds.
 
-    def _newest_frame(self, arrivals: list[_Arrival]) -> VideoFrame | None:
+        Passing over a frame saves only the time that running it takes. Where decoding takes longer, a camera that tried
+        to catch up would run hardly any frames. It runs them all instead, and loses those before the next key frame.
+        """
+        start, taken = time.monotonic(), 0
+        while arrival := self._pop():
+            yield arrival
+            taken += 1
+            over_budget = (time.monotonic() - start) * (taken + 1) / taken > budget
+            if start - arrival.at <= (LONGEST_LAG_SECONDS if over_budget else STALE_SECONDS):
+                return
+
+    def _pop(self) -> _Arrival | None:
+        with self._changed:
+            if not self._waiting:
+                return None
+            arrival, skipped, self._skipped = self._waiting.popleft(), self._skipped, 0
+        if skipped:
+            arrival.connection.decoder.flush()
+            self._number += skipped
+        return arrival
+
+    def _newest_frame(self, arrivals: Iterable[_Arrival]) -> VideoFrame | None:
         newest, first_number = None, self._number
         for arrival in arrivals:
             try:
@@ -135,13 +151,11 @@ class Camera:
             for frame in frames:
                 newest = frame, self._number, self._time_of(frame, arrival), arrival
                 self._number += 1
-        if newest is None:
+        allowed = newest is not None and self._limit.allows(newest[2])
+        self.status.dropped += self._number - first_number - allowed
+        if newest is None or not allowed:
             return None
         frame, number, seconds, arrival = newest
-        allowed = self._limit.allows(seconds)
-        self.status.dropped += self._number - first_number - allowed
-        if not allowed:
-            return None
         shown = arrival.connection.decoder.as_shown(frame, number, seconds, self._threads)
         if self.status.state == "connecting":
             self._note_live(arrival.connection)

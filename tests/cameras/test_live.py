@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing
 from itertools import islice
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -181,6 +183,31 @@ def test_a_slow_reader_gets_the_newest_frame_and_it_is_whole(tmp_path, monkeypat
             frame = camera.next_frame()
         assert (frame.number, status.dropped) == (94, 94)
     np.testing.assert_array_equal(frame.pixels, last)
+
+
+@pytest.mark.parametrize(("running", "lag", "step"), [(0, 0.5, 1), (0.1, 0.5, 5), (0, 1.5, 11)])
+def test_a_camera_passes_over_frames_only_where_that_gains_time(monkeypatch, running, lag, step):
+    """On a clock of its own, with 50 ms between frames and 20 ms to decode one."""
+    now = [100.0]
+
+    def decode(packet):
+        now[0] += 0.0199
+        return [SimpleNamespace(pts=None)]
+
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(live.Camera, "_start_receiver", lambda _: None)
+    camera = live.Camera("rtsp://camera", SourceStatus("camera"))
+    slow = Mock(decode=decode, as_shown=lambda _, *place: live.VideoFrame(None, *place[:2]))
+
+    def arrive(at):
+        camera._put(live._Arrival(SimpleNamespace(is_keyframe=False), live._Connection(slow, None), at, at))
+
+    arrive(now[0])
+    assert camera.next_frame().number == 0
+    now[0] += running
+    for age in np.arange(lag - 0.01, 0, -0.05):
+        arrive(now[0] - age)
+    assert (camera.next_frame().number, camera.status.dropped) == (step, step - 1)
 
 
 def test_a_later_run_keeps_a_cameras_recording_and_crops(detect, tmp_path, monkeypatch):
