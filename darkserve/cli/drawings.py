@@ -23,6 +23,7 @@ from darkserve.runtime.pictures import Picture
 from darkserve.runtime.pipeline import videos_side_by_side
 from darkserve.system.resources import usable_cores
 
+_MOST_THREADS = 6  # that draw. More lose their gain in handing the GIL around.
 _QUEUED_FRAMES = 16  # for all the videos together; each gets at least two
 
 
@@ -38,7 +39,7 @@ class Drawings(AbstractContextManager):
         self._file_count, self._stream_count = len(inputs.files), len(inputs.streams)
         self._side_by_side = videos_side_by_side(sum(map(is_video, inputs.files)))
         self._videos: dict[int, _Video] = {}
-        self._pool = ThreadPoolExecutor(usable_cores(), "draw")
+        self._pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "draw")
 
     def write_image(self, picture: Picture, drawn: Image.Image) -> list[str]:
         """Returns why it could not, if so."""

@@ -405,7 +405,7 @@ def test_the_command_draws_and_crops_frames_from_the_gpu(card, detector_cfg, tmp
 
 @pytest.mark.gpu
 def test_several_processes_give_the_same_boxes_and_pixels_and_one_log_line(detector_cfg, tmp_path):
-    files = [write(tmp_path / f"{k}.mp4", CELLS) for k in range(2)]
+    files = [write(tmp_path / f"{k}.mp4", CELLS, "libx264") for k in range(2)]
     files += [write(tmp_path / f"{k}.avi", CELLS, "mpeg4") for k in range(2)]
 
     def run(processes):
