@@ -85,7 +85,11 @@ def for_device(data: bytes, max_pixels: int) -> Jpeg | None:
 
 def checked_jpeg(data: np.ndarray, shape: tuple[int, ...], orientation: int) -> Jpeg:
     """What `for_device` gave, from its parts."""
-    return Jpeg(data, shape, orientation, partial(decode, data.data))
+    return Jpeg(data, shape, orientation, partial(_decode_array, data))
+
+
+def _decode_array(file: np.ndarray) -> np.ndarray:
+    return decode(file.data)
 
 
 def naming(source: object, error: Exception) -> str:

@@ -108,8 +108,11 @@ class Runner:
 
     def require(self, task: Task) -> None:
         if self.task != task:
-            instead = f"Use {self.task}" if self.task else "It has no head, so only forward runs it"
-            raise WrongTaskError(f"{self.name} cannot {task}. {instead}")
+            raise self._refusal(task)
+
+    def _refusal(self, task: Task) -> WrongTaskError:
+        instead = f"Use {self.task}" if self.task else "It has no head, so only forward runs it"
+        return WrongTaskError(f"{self.name} cannot {task}. {instead}")
 
     def warm(self, max_batch: int | None = None, free_memory: Callable[[], bool] = lambda: False) -> None:
         """Prepares batches of up to `max_batch`. None takes the largest that fits the device, up to the default.
@@ -133,15 +136,16 @@ class Runner:
 
     def detect_job(self, pixels: Pixels, options: DetectOptions) -> DetectJob:
         """`pixels` are as `decode(source, self.channels)` gives them."""
-        self.require("detect")
-        assert self.graph.detector
-        letterbox = self.graph.detector.letterbox if options.letterbox is None else options.letterbox
+        if not (detector := self.graph.detector):
+            raise self._refusal("detect")
+        letterbox = detector.letterbox if options.letterbox is None else options.letterbox
         windows, placements = self._layout(size_of(pixels), letterbox, options.tile)
-        views = [pixels]
-        if tiles := windows[1:]:
+        frames = [Frame(pixels, placements[0])]
+        if len(windows) > 1:
             whole = decoded(pixels)
-            views = [whole, *(whole[top:bottom, left:right] for left, top, right, bottom in tiles)]
-        return DetectJob(list(map(Frame, views, placements)), windows, self._selection(options))
+            views = [whole, *(whole[top:bottom, left:right] for left, top, right, bottom in windows[1:])]
+            frames = list(map(Frame, views, placements))
+        return DetectJob(frames, windows, self._selection(options))
 
     def classify_job(self, pixels: Pixels, top: int | str = 5) -> ClassifyJob:
         self.require("classify")
@@ -237,18 +241,20 @@ class Runner:
         boxes *= np.array([size * 2 for size in sizes], np.float32).repeat(counts, axis=0)
         ids, names = np.concatenate([image.class_ids for image in found]).tolist(), self.labels.names
         labels, spans = [names[class_id] for class_id in ids], starmap(slice, pairwise(accumulate(counts, initial=0)))
-        return [
-            Detections(
+        results, paths = [], self.labels.paths(ids)
+        for rows, size, (_, scores, class_ids, truncated, precision) in zip(spans, sizes, found, strict=True):
+            results.append(result := object.__new__(Detections))
+            vars(result).update(  # a frozen dataclass's __init__ takes three times as long
+                origin,
                 labels=labels[rows],
                 scores=scores,
                 class_ids=class_ids,
-                paths=self.labels.paths(ids[rows]),
+                paths=paths and paths[rows],
                 image_size=size,
                 precision=precision,
                 boxes=boxes[rows],
                 relative_boxes=relative[rows],
                 truncated=bool(truncated),
-                **origin,
+                track_ids=None,
             )
-            for rows, size, (_, scores, class_ids, truncated, precision) in zip(spans, sizes, found, strict=True)
-        ]
+        return results

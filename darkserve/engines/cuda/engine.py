@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ from darkserve.graph.graph import Graph
 log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
+Reader = Callable[[Sequence[np.ndarray], Precision], list[Answer]]  # of a batch's results
 LARGEST_UNWARMED_BATCH = 32
 
 
@@ -74,7 +76,7 @@ class CudaEngine:
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         shapes = self.network.graph.output_shapes
         tasks = self._plane_tasks(x)
-        rows = self._answer("forward", tasks, lambda result, _: staging.read_floats(result, tasks[0].result_words))
+        rows = [row.values for row in self._answer("forward", tasks, partial(_read_scores, tasks[0].result_words))]
         parts = np.split(np.array(rows), np.cumsum([shape.size for shape in shapes[:-1]]), axis=1)
         return [np.ascontiguousarray(part).reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -85,7 +87,7 @@ class CudaEngine:
     def classify(self, frames: Sequence[Frame]) -> list[Scores]:
         size = self.network.graph.output_shapes[-1].size
         tasks = [Task.of(pixels, size, placement) for pixels, placement in map(self._within_reach, frames)]
-        return self._answer("classify", tasks, lambda result, used: Scores(staging.read_floats(result, size), used))
+        return self._answer("classify", tasks, partial(_read_scores, size))
 
     def _within_reach(self, frame: Frame) -> Frame:
         elsewhere = isinstance(frame.pixels, DevicePixels) and frame.pixels.device != self._gpu.index
@@ -95,9 +97,7 @@ class CudaEngine:
         words = sum(shape.size for shape in self.network.graph.output_shapes)
         return [Task.of(image, words) for image in x.astype(np.float32, copy=False)]
 
-    def _answer(
-        self, purpose: Purpose, tasks: Sequence[Task], read: Callable[[np.ndarray, Precision], Answer]
-    ) -> list[Answer]:
+    def _answer(self, purpose: Purpose, tasks: Sequence[Task], read: Reader[Answer]) -> list[Answer]:
         network, most = self.network, self._warm_batch or LARGEST_UNWARMED_BATCH
         answers: list[Answer] = []
         with self._gpu.current():
@@ -165,28 +165,32 @@ class CudaEngine:
                 network.workspace.release(network)
 
 
+def _read_scores(count: int, results: Sequence[np.ndarray], precision: Precision) -> list[Scores]:
+    return [Scores(staging.read_floats(result, count), precision) for result in results]
+
+
 def _answer_batch(
     network: Network,
     purpose: Purpose,
     slot: Slot,
     batch: Sequence[Task],
-    read: Callable[[np.ndarray, Precision], Answer],
+    read: Reader[Answer],
 ) -> list[Answer]:
     """An image that overflows fp16 runs again, alone, in fp32."""
 
-    def checked(result: np.ndarray) -> Answer:
-        if staging.overflowed(result):
+    def checked(results: list[np.ndarray]) -> list[Answer]:
+        if any(map(staging.overflowed, results)):
             raise ModelError(NOT_FINITE)
-        return read(result, "fp32")
+        return read(results, "fp32")
 
     results = _run(network, purpose, network.dtype, slot, batch)
     if network.dtype is DType.FP32:
-        return [*map(checked, results)]
-    found = [read(result, network.precision) for result in results]
+        return checked(results)
+    found = read(results, network.precision)
     if again := [k for k, result in enumerate(results) if staging.overflowed(result)]:
         log.warning("fp16 overflowed on %d of %d images; running them in fp32", len(again), len(batch))
     for k in again:
-        found[k] = checked(_run(network.for_overflow(), purpose, DType.FP32, slot, batch[k : k + 1])[0])
+        (found[k],) = checked(_run(network.for_overflow(), purpose, DType.FP32, slot, batch[k : k + 1]))
     return found
 
 

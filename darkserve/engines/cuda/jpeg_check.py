@@ -1,7 +1,7 @@
 """Checking on the GPU that JPEGs are whole. On a CPU that takes over half as long as decoding them."""
 
+import struct
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from darkserve.engines.cuda.launch import Launch, Module, Node
 THREADS = 512
 MODULE = Module("jpeg_check", (("HALF", False), ("CHECK_THREADS", THREADS)))
 BATCH_BYTES, MOST_FILES = 16 << 20, 1024  # files past these count as not whole, so the host decodes them
-FEW_FILES = 4  # more are copied by another thread, while the caller's thread is in the decoder
 _ENTRY_BYTES = 8  # where a file starts, and its size
 
 
@@ -25,34 +24,22 @@ class JpegChecker:
         self._staged = Buffer(3 * BATCH_BYTES)  # the files, and then scratch
         self._outgoing, self._verdicts = Buffer(BATCH_BYTES, pinned=True), Buffer(4 * MOST_FILES, pinned=True)
         self._graphs: dict[int, driver.Graph] = {}  # by the number of files. One starts sooner than a bare launch.
-        self._sender = ThreadPoolExecutor(1, "darkserve-check")
-        self._sending: Future[None] | None = None
         self._running = False
 
     def start(self, files: Sequence[np.ndarray]) -> None:
         if self._running:  # a call that failed has left its check
-            wait(filter(None, [self._sending]))
             self._stream.synchronize()
-        self._files, self._running, self._sending = len(files), True, None
-        if len(files) <= FEW_FILES:
-            self._send(files)
-        else:
-            self._sending = self._sender.submit(self._send_from_thread, files[:MOST_FILES])
-
-    def _send_from_thread(self, files: Sequence[np.ndarray]) -> None:
-        with self._gpu.current():
-            self._send(files)
-
-    def _send(self, files: Sequence[np.ndarray]) -> None:
-        host, entries, end = self._outgoing.host, [], len(files) * _ENTRY_BYTES
-        for data in files:
-            if size := data.size * (end + data.size <= BATCH_BYTES):
-                host[end : end + size] = data
+        self._files, self._running, count = len(files), True, min(len(files), MOST_FILES)
+        # A memoryview keeps the GIL. Handing it over for each file would cost more than the copies.
+        host, entries, end = self._outgoing.host.data.cast("B"), [], count * _ENTRY_BYTES
+        for data in files[:count]:
+            size = data.size if end + data.size <= BATCH_BYTES else 0
             entries += [end, size]
+            host[end : end + size] = data.data[:size]
             end += size
-        host[: len(files) * _ENTRY_BYTES].view(np.int32)[:] = entries
+        struct.pack_into(f"{len(entries)}i", host, 0, *entries)
         driver.copy(self._staged.address, self._outgoing.address, end, self._stream)
-        self._graph(len(files)).launch(self._stream)
+        self._graph(count).launch(self._stream)
 
     def _graph(self, count: int) -> driver.Graph:
         if count not in self._graphs:
@@ -63,8 +50,6 @@ class JpegChecker:
 
     def verdicts(self) -> list[bool]:
         """Which of those files are whole."""
-        if self._sending:
-            self._sending.result()
         self._stream.synchronize()
         self._running = False
         whole = [*map(bool, self._verdicts.host.view(np.int32)[: self._files].tolist())]

@@ -1,8 +1,10 @@
 """Images and their options on their way to the device, and results on their way back."""
 
 import math
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from ctypes import sizeof
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -31,6 +33,11 @@ ALIGNMENT = 256
 SUMMARY_WORDS = 8  # overflowed, count, truncated, and padding
 ROW_WORDS = 8  # the box, the score, the class, and padding
 SHARE_BYTES = 2 << 20  # less is not worth handing to another thread
+# The check of a few JPEGs starts before their decoding, which hides its latency. More wait until the network runs: the
+# thread is idle by then, and the decoder has brought the files into the cache.
+CHECKED_EARLY = 4
+_JOB = struct.Struct("".join(np.dtype(kind).char for _, kind in Job._fields_))  # several times as quick as ctypes
+_JOB_BYTES = sizeof(Job)
 _NO_BOXES, _NOWHERE = Selection(max_detections=0), Placement(0, 0)
 
 
@@ -94,29 +101,32 @@ class StagedBatch:
             if end > sent:
                 driver.copy(device + sent, outgoing.address + sent, end - sent, slot.stream)
             sent = end
-        self.refused = self._jpegs = list(jpegs)
+        self.refused, self._files = list(jpegs), {k: jpeg.data for k, jpeg in jpegs.items()}
         self._checker: JpegChecker | None = None
         if jpegs and (decoders := workspace.jpeg_decoders.result()):
             decoder = decoders[slot.number]
             self._checker = decoder.checker
-            self._checker.start([jpeg.data for jpeg in jpegs.values()])
+            if len(jpegs) <= CHECKED_EARLY:
+                self._checker.start([*self._files.values()])
             targets = [device + start for start in bounds[len(arrays) : -1]]
             taken = decoder.decode(list(jpegs.values()), targets, slot.stream)
             self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
-        chromas = {k: task.data.chroma for k, task in enumerate(tasks) if isinstance(task.data, DevicePixels)}
-        self.yuv = any(chromas.values())
+        on_device = {k: task.data for k, task in enumerate(tasks) if isinstance(task.data, DevicePixels)}
+        self.yuv = any(pixels.chroma for pixels in on_device.values())
         if self.yuv:
             driver.after_default_stream(slot.stream)
         slot.arrived.record(slot.stream)
 
         # Last, while the images travel.
-        host[: header.size] = 0
-        jobs, incoming = (Job * batch).from_address(outgoing.address + header.jobs), self._incoming.address
+        memory, incoming, jobs = host.data.cast("B"), self._incoming.address, header.jobs
+        memory[: header.size] = bytes(header.size)
         starts = dict(zip((*arrays, *jpegs), bounds, strict=False))
         for k, task in enumerate(tasks):
-            data = task.data.address if isinstance(task.data, DevicePixels) else device + starts[k]
-            jobs[k] = _job(task, data, device + masks[k] if task.mask_bytes else 0, incoming + self._results[k])
-            if chroma := chromas.get(k):
+            data = device + starts[k] if k in starts else on_device[k].address
+            job = _job(task, data, device + masks[k] if task.mask_bytes else 0, incoming + self._results[k])
+            _JOB.pack_into(memory, jobs + k * _JOB_BYTES, *job)
+        for k, pixels in on_device.items():
+            if chroma := pixels.chroma:
                 places = (Chroma * batch).from_address(outgoing.address + header.chromas)
                 places[k] = Chroma(chroma.address, *chroma.strides, *chroma.matrix)
 
@@ -124,7 +134,9 @@ class StagedBatch:
         """The JPEGs that the device did not find whole. Their results must not be used."""
         if not self._checker:
             return []
-        return [k for k, whole in zip(self._jpegs, self._checker.verdicts(), strict=True) if not whole]
+        if len(self._files) > CHECKED_EARLY:
+            self._checker.start([*self._files.values()])
+        return [k for k, whole in zip(self._files, self._checker.verdicts(), strict=True) if not whole]
 
     def results(self) -> list[np.ndarray]:
         """Each image's summary and what follows, as int32. They are views, good until the slot is used again."""
@@ -145,26 +157,34 @@ def _fill(workspace: Workspace, host: np.ndarray, sources: list[np.ndarray], bou
     return workspace.copiers.map(fill, shares) if count > 1 else map(fill, shares)
 
 
-def _job(task: Task, data: int, mask: int, summary: int) -> Job:
-    chosen, (height, width, channels) = task.selection, task.data.shape
-    start, steps = 0, [width * channels, channels, 1]
-    if isinstance(task.data, Jpeg):
-        start, steps[0], steps[1] = task.data.upright_steps()
-    elif isinstance(task.data, DevicePixels):
-        steps = list(task.data.strides)
+def _job(task: Task, data: int, mask: int, summary: int) -> tuple[float, ...]:
+    """The fields of a `Job`."""
+    pixels, chosen = task.data, task.selection
+    height, width, channels = pixels.shape
+    start, down, across, to_channel = 0, width * channels, channels, 1
+    if isinstance(pixels, Jpeg) and pixels.orientation != 1:
+        start, down, across = pixels.upright_steps()
+    elif isinstance(pixels, DevicePixels):
+        down, across, to_channel = pixels.strides
     limits = chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, task.result_words // ROW_WORDS
-    return Job(data + start, mask, summary, width, height, *steps, *task.placement, *limits)
+    return (data + start, mask, summary, width, height, down, across, to_channel, *task.placement, *limits)
 
 
 def overflowed(result: np.ndarray) -> bool:
-    return bool(result[0])
+    return result.item(0) != 0
 
 
 def read_floats(result: np.ndarray, count: int) -> np.ndarray:
     return result[SUMMARY_WORDS : SUMMARY_WORDS + count].view(np.float32).copy()
 
 
-def read_boxes(result: np.ndarray, precision: Precision) -> Boxes:
-    _, count, truncated = result[:3].tolist()
-    rows = read_floats(result, count * ROW_WORDS).reshape(count, ROW_WORDS)
-    return Boxes(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32), bool(truncated), precision)
+def read_boxes(results: Sequence[np.ndarray], precision: Precision) -> list[Boxes]:
+    """Together, since NumPy's calls for each image would outlast the network."""
+    counts = [result.item(1) for result in results]
+    parts = [result[SUMMARY_WORDS:][: ROW_WORDS * count] for result, count in zip(results, counts, strict=True)]
+    rows = np.concatenate(parts).view(np.float32).reshape(-1, ROW_WORDS)
+    boxes, scores, class_ids = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32)
+    return [
+        Boxes(boxes[start:stop], scores[start:stop], class_ids[start:stop], result.item(2) != 0, precision)
+        for result, (start, stop) in zip(results, pairwise(accumulate(counts, initial=0)), strict=True)
+    ]

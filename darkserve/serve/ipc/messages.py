@@ -86,6 +86,10 @@ _LENGTH = struct.Struct("<Q")
 _pack_options, _unpack_options = lru_cache(64)(pickle.dumps), lru_cache(64)(pickle.loads)
 _BOX = np.dtype((np.float32, 4))
 _ARRAYS = {"scores": np.dtype(np.float32), "class_ids": np.dtype(np.int32), "boxes": _BOX, "relative_boxes": _BOX}
+_SENT_AS: dict[type, list[tuple[str, np.dtype]]] = {
+    kind: [(name, dtype.base) for name, dtype in _ARRAYS.items() if name in kind.__dataclass_fields__]
+    for kind in (Detections, Classification)
+}
 
 
 def _plain(message: Message) -> object:
@@ -99,7 +103,8 @@ def _plain(message: Message) -> object:
 
 def _restored(message: Any) -> Message:
     if type(message) is tuple:
-        return InferenceRequest._make((*message[:4], _unpack_options(message[4]), *message[5:]))
+        number, model, offset, shape, options, alone, jpeg = message
+        return InferenceRequest(number, model, offset, shape, _unpack_options(options), alone, jpeg)
     if isinstance(message, list):
         return [InferenceResult(number, _restored_result(result), *times) for number, result, *times in message]
     return message
@@ -109,8 +114,8 @@ def _plain_result(result: Result | Exception) -> object:
     if isinstance(result, Exception):
         return result
     fields = vars(result).copy()
-    for name in _ARRAYS.keys() & fields:
-        fields[name] = np.asarray(fields[name], _ARRAYS[name].base).tobytes()
+    for name, dtype in _SENT_AS[type(result)]:
+        fields[name] = np.asarray(fields[name], dtype).tobytes()
     return fields
 
 

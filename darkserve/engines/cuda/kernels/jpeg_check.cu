@@ -8,6 +8,7 @@
 // Constant: CHECK_THREADS.
 
 constexpr int QUICK_CODES = 2048, MOST_BLOCKS = 10, LEAST_SHARE = 512, PREFETCHED_BYTES = 128 << 10;
+constexpr int RUN_ON = 16;  // the coefficients after which one lookup takes no further code
 constexpr int MOST_ROUNDS = 4, MOST_SERIAL_BITS = 1 << 19;  // a file past both is left to the host
 
 // A batch starts with one of these for each file.
@@ -45,6 +46,14 @@ struct HuffmanTable {
 
     DEVICE void fill(int place) { quick[place] = place < 1024 ? search(place << 6, 10) : search(0xF800 + place, 16); }
 
+    // With the sum of the codes that the ten bits hold, which saves a third of the lookups.
+    DEVICE void fill_with_sums(int place, const HuffmanTable& single) {
+        Symbol sum = single.quick[place], next = sum;
+        while (place < 1024 && next != NOT_QUICK && (sum & 255) < 10 && sum >> 8 <= RUN_ON)
+            sum += next = single.search(place << (6 + (sum & 255)) & 0xFFFF, 10 - (sum & 255));
+        quick[place] = sum;
+    }
+
     DEVICE Symbol find(int bits) const {
         const Symbol known = quick[bits < 0xFC00 ? bits >> 6 : bits - 0xF800];
         return known != NOT_QUICK ? known : search(bits, 16);
@@ -52,7 +61,7 @@ struct HuffmanTable {
 };
 
 struct Scan {
-    HuffmanTable tables[4];  // DC 0 and 1, then AC 0 and 1
+    HuffmanTable tables[6];  // DC 0 and 1, AC 0 and 1, and those again with sums, for where the block cannot be full
     int choices;             // two bits for each block of an MCU: its DC table, and then its AC table
     int start, blocks, mcus, interval;  // MCUs between restart markers
 
@@ -126,19 +135,23 @@ struct Reader {
         auto& [position, block, coefficient] = state;
         const int choices = scan.choices, blocks = scan.blocks;
         unsigned high = words[position / 32], low = words[position / 32 + 1], ahead = words[position / 32 + 2];
-        auto table_of = [&](int block, int ac) { return &scan.tables[2 * ac + (choices >> (2 * block + ac) & 1)]; };
-        const HuffmanTable* table = table_of(block, coefficient > 0);
+        auto dc_table = [&](int block) { return &scan.tables[choices >> 2 * block & 1]; };
+        auto ac_table = [&](int block, int coefficient) {
+            return &scan.tables[2 + (choices >> (2 * block + 1) & 1)] + (coefficient + RUN_ON < 64 ? 2 : 0);
+        };
+        const HuffmanTable* table = coefficient ? ac_table(block, coefficient) : dc_table(block);
         bool was_bad = false;
         ROLLED for (stop = min(stop, length); position < stop;) {
             const int next_block = block + 1 == blocks ? 0 : block + 1;
-            const HuffmanTable *same_block = table_of(block, 1), *new_block = table_of(next_block, 0);
+            const HuffmanTable* new_block = dc_table(next_block);
             const Symbol symbol = table->find(__funnelshift_l(low, high, position) >> 16);
             const int next = position + (symbol & 255);
             if ((next ^ position) & 32) high = low, low = ahead, ahead = words[(next >> 5) + 2];
             position = next, coefficient += symbol >> 8;
             const bool ended = coefficient >= 64;
             bad_codes += was_bad = coefficient > 64 && coefficient < END_OF_BLOCK;
-            table = ended ? new_block : same_block, block = ended ? next_block : block, coefficient *= !ended;
+            table = ended ? new_block : ac_table(block, coefficient);
+            block = ended ? next_block : block, coefficient *= !ended;
             if (ended && !next_block && position <= length) mcus++, mcu_end = position;
         }
         if (position > length) bad_codes -= was_bad;
@@ -254,6 +267,12 @@ check_jpegs(const unsigned char* __restrict__ batch, unsigned* bits, int* positi
         if (data[k] == 0xFF && next && !(scan.interval && (next & 0xF8) == 0xD0)) atomicMin(&end, k);
     }
     __syncthreads();
+    for (int k = thread; k < 2 * QUICK_CODES; k += CHECK_THREADS) {
+        const HuffmanTable& single = scan.tables[2 + k / QUICK_CODES];
+        HuffmanTable& sums = scan.tables[4 + k / QUICK_CODES];
+        if (k % QUICK_CODES == 0) sums.counts = single.counts, sums.ac = true;
+        if (single.counts) sums.fill_with_sums(k % QUICK_CODES, single);
+    }
 
     const int first_word = (file.start + 3) / 4, room = file.size / 4 - 1;
     unsigned* words = bits + first_word;
