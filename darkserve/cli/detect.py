@@ -187,10 +187,19 @@ def detect(
             return problems
 
         # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
-        count = processes or (1 if save or save_crops else shard_count(runner, inputs, track))
+        draws = bool(save or save_crops)
+        count = processes or (1 if draws else shard_count(runner, inputs, track))
         kind: Any = partial(ShardedPipeline, shards=count, owner=shards) if count > 1 else Pipeline
         pipeline = kind(
-            runner, options, finish, fps=fps, track=track, decode=where, side_by_side=True, statuses=statuses
+            runner,
+            options,
+            finish,
+            fps=fps,
+            track=track,
+            decode=where,
+            draws=draws,
+            side_by_side=True,
+            statuses=statuses,
         )
         if drawings:
             pipeline.end_video = drawings.end_video

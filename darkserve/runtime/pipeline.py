@@ -10,12 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
+from darkserve.engines.engine import Jpeg
 from darkserve.errors import DarkserveError, ImageError, OptionError
 from darkserve.media.addresses import without_password
 from darkserve.media.decode import naming
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 HELD_BYTES = 32 << 20  # of pixels, by one thread: large photos are submitted a few at a time
 JPEG_ENDINGS = (".jpg", ".jpeg")
 MANY_JPEGS = 500  # fewer are done before the GPU's decoder has started
+# JPEGs for the GPU that come from memory are all Python's work, and more threads only fight for the GIL.
+_QUICK_READ_SECONDS, _QUICK_THREADS = 0.0002, 2
 MOST_VIDEOS = 16  # side by side. A GPU needs as many to keep its decoders busy.
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL = 0.0002, 0.01
@@ -70,6 +73,7 @@ class Pipeline(Generic[R, T]):
     fps: float | None = None  # the most frames to run for each second of a video or stream
     track: bool = False
     decode: Decode = DEFAULT_DECODE
+    draws: bool = False  # `finish` reads the pixels of most images, so they are best decoded on the host at once
     side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
     end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
     scheduler: LocalScheduler | None = None  # to share batches with other callers
@@ -79,7 +83,7 @@ class Pipeline(Generic[R, T]):
         self._scheduler = self.scheduler or LocalScheduler(self.runner)
         self._on_gpu = self.runner.engine.device.startswith("cuda")
         self._chunk_size = self.runner.max_batch if self._on_gpu else 4  # a CPU gains nothing from more
-        self._jpeg_on_device = False
+        self._jpeg_on_device = self._reads_quickly = False
         self._frame_options, self._batch_interval = self.options, 0.0
         self._gpu_decoding: GpuDecoding | None = None
         if self.decode == "gpu" and not self._on_gpu:
@@ -101,7 +105,7 @@ class Pipeline(Generic[R, T]):
         """A chunk at a time: the files in their order, then all the streams together."""
         jpegs = sum(name.lower().endswith(JPEG_ENDINGS) for name in inputs.files)
         worth_it = jpegs >= max(MANY_JPEGS, 0.9 * len(inputs.files)) and not getattr(self.options, "tile", None)
-        self._jpeg_on_device = worth_it and self.runner.takes_jpeg()
+        self._jpeg_on_device = worth_it and not self.draws and self.runner.takes_jpeg()
         self.prepare(inputs)
         try:
             for video, group in groupby(range(len(inputs.files)), self.statuses.__contains__):
@@ -128,7 +132,13 @@ class Pipeline(Generic[R, T]):
         size, names = min(self._chunk_size, -(-len(indices) // self.threads)), inputs.files
         starts = range(0, len(indices), size)
         chunks = ([Picture(index, names[index]) for index in indices[start : start + size]] for start in starts)
-        return _in_order(self._pool, partial(self._answer, finish=self.finish), chunks, self.threads + 2)
+        turn = FairSemaphore(_QUICK_THREADS)
+
+        def answer(chunk: _Chunk) -> list[T | Skipped]:
+            with turn if self._reads_quickly else nullcontext():
+                return self._answer(chunk, self.finish)
+
+        return _in_order(self._pool, answer, chunks, self.threads + 2)
 
     def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
         count = min(len(indices), MOST_VIDEOS) if self._gpu_decoding else videos_side_by_side(len(indices))
@@ -227,7 +237,12 @@ class Pipeline(Generic[R, T]):
         return _Decoded(picture, request, begun, time.monotonic())
 
     def _infer(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult[R]], T]) -> list[T | Skipped]:
-        self._scheduler.run([item.request for item in items if isinstance(item, _Decoded)], self._batch_interval)
+        ready = [item for item in items if isinstance(item, _Decoded)]
+        if self._jpeg_on_device and ready:  # the quickest read is the one that did not wait for the GIL
+            quickest = min(item.ended - item.begun for item in ready)
+            on_device = all(isinstance(item.request.pixels, Jpeg) for item in ready)
+            self._reads_quickly = on_device and quickest < _QUICK_READ_SECONDS
+        self._scheduler.run([item.request for item in ready], self._batch_interval)
         return [item if isinstance(item, Skipped) else _finished(finish, *item) for item in items]
 
 

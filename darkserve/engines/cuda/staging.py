@@ -33,9 +33,6 @@ ALIGNMENT = 256
 SUMMARY_WORDS = 8  # overflowed, count, truncated, and padding
 ROW_WORDS = 8  # the box, the score, the class, and padding
 SHARE_BYTES = 2 << 20  # less is not worth handing to another thread
-# The check of a few JPEGs starts before their decoding, which hides its latency. More wait until the network runs: the
-# thread is idle by then, and the decoder has brought the files into the cache.
-CHECKED_EARLY = 4
 _JOB = struct.Struct("".join(np.dtype(kind).char for _, kind in Job._fields_))  # several times as quick as ctypes
 _JOB_BYTES = sizeof(Job)
 _NO_BOXES, _NOWHERE = Selection(max_detections=0), Placement(0, 0)
@@ -101,13 +98,12 @@ class StagedBatch:
             if end > sent:
                 driver.copy(device + sent, outgoing.address + sent, end - sent, slot.stream)
             sent = end
-        self.refused, self._files = list(jpegs), {k: jpeg.data for k, jpeg in jpegs.items()}
+        self.refused = self._jpegs = list(jpegs)
         self._checker: JpegChecker | None = None
         if jpegs and (decoders := workspace.jpeg_decoders.result()):
             decoder = decoders[slot.number]
             self._checker = decoder.checker
-            if len(jpegs) <= CHECKED_EARLY:
-                self._checker.start([*self._files.values()])
+            self._checker.start([jpeg.data for jpeg in jpegs.values()])
             targets = [device + start for start in bounds[len(arrays) : -1]]
             taken = decoder.decode(list(jpegs.values()), targets, slot.stream)
             self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
@@ -134,9 +130,7 @@ class StagedBatch:
         """The JPEGs that the device did not find whole. Their results must not be used."""
         if not self._checker:
             return []
-        if len(self._files) > CHECKED_EARLY:
-            self._checker.start([*self._files.values()])
-        return [k for k, whole in zip(self._files, self._checker.verdicts(), strict=True) if not whole]
+        return [k for k, whole in zip(self._jpegs, self._checker.verdicts(), strict=True) if not whole]
 
     def results(self) -> list[np.ndarray]:
         """Each image's summary and what follows, as int32. They are views, good until the slot is used again."""

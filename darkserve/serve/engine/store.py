@@ -1,10 +1,12 @@
 """One device's models: which are on it, which wait in shadow buffers, and which only on disk."""
 
 import logging
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -27,6 +29,7 @@ from darkserve.system.heap import trim_heap
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+EXECUTORS_SWITCH_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -47,7 +50,7 @@ class Store:
 
     def __init__(self, server: EngineServer, fail: Callable[[Exception], None]) -> None:
         self._server, self._settings, self._device = server, server.shared.settings, server.status.device
-        self._loading, self._fail, self._shadows = server.heartbeat.loading, fail, Shadows(self._settings)
+        self._fail, self._shadows, self._switch_interval = fail, Shadows(self._settings), sys.getswitchinterval()
         self.sources: dict[str, Source] = {}
         self._queues: dict[str, int] = {}
         self._loaded: dict[str, Loaded] = {}
@@ -227,6 +230,17 @@ class Store:
         while sum(model.weight_bytes for model in self._residents()) > spare:
             if not self._evict_one(keep=keep):
                 return
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """A load must pass the GIL to the executors often. Among themselves, that only costs them time."""
+        sys.setswitchinterval(self._switch_interval)
+        try:
+            with self._server.heartbeat.loading():
+                yield
+        finally:
+            if self._settings.workers and not self._server.heartbeat.is_loading:
+                sys.setswitchinterval(EXECUTORS_SWITCH_SECONDS)
 
     def _evicting(self, allocate: Callable[[], T]) -> T:
         """Other programs use the device too, so it may be full before the budget is."""
