@@ -96,9 +96,10 @@ class Camera:
         """Waits for one, through any fault, and holds `turn` while it decodes. None once it is closed."""
         away = time.monotonic() - self._gave_at
         while self.wait_for_packets():
+            asked = time.monotonic()
             try:
                 with turn or nullcontext():
-                    if frame := self._newest_frame(self._take(away)):
+                    if frame := self._newest_frame(self._take(asked, away)):
                         self._gave_at = time.monotonic()
                         return frame
             except Exception as error:
@@ -115,18 +116,20 @@ class Camera:
                 watched = self._connection
         return not self._closed.is_set()
 
-    def _take(self, budget: float) -> Iterator[_Arrival]:
-        """The packets up to the first that is not stale, for as long as decoding them fits in `budget` seconds.
+    def _take(self, asked: float, away: float) -> Iterator[_Arrival]:
+        """The packets up to the first that is not stale, unless catching up is not worth it.
 
-        Passing over a frame saves only the time that running it takes. Where decoding takes longer, a camera that tried
-        to catch up would run hardly any frames. It runs them all instead, and loses those before the next key frame.
+        It is not where decoding takes over half of real time, and longer than the `away` seconds that the last frame
+        took to run. Cameras that tried would starve each other. They run every frame instead, and lose those before
+        the next key frame.
         """
         start, taken = time.monotonic(), 0
         while arrival := self._pop():
             yield arrival
-            taken += 1
-            over_budget = (time.monotonic() - start) * (taken + 1) / taken > budget
-            if start - arrival.at <= (LONGEST_LAG_SECONDS if over_budget else STALE_SECONDS):
+            taken, now = taken + 1, time.monotonic()
+            each, interval = (now - asked) / taken, (now - arrival.at) / (len(self._waiting) + 0.5)
+            worth_it = each < interval / 2 or each * (taken + 1) <= away
+            if start - arrival.at <= (STALE_SECONDS if worth_it else LONGEST_LAG_SECONDS):
                 return
 
     def _pop(self) -> _Arrival | None:

@@ -185,29 +185,41 @@ def test_a_slow_reader_gets_the_newest_frame_and_it_is_whole(tmp_path, monkeypat
     np.testing.assert_array_equal(frame.pixels, last)
 
 
-@pytest.mark.parametrize(("running", "lag", "step"), [(0, 0.5, 1), (0.1, 0.5, 5), (0, 1.5, 11)])
-def test_a_camera_passes_over_frames_only_where_that_gains_time(monkeypatch, running, lag, step):
-    """On a clock of its own, with 50 ms between frames and 20 ms to decode one."""
-    now = [100.0]
+@pytest.mark.parametrize(
+    ("decoding", "running", "share", "lag"),
+    [
+        (0.010, 0.015, 1, 0.03),
+        (0.014, 0.027, 0.7, 0.13),  # it catches up
+        (0.003, 0.500, 0.05, 0.62),
+        (0.025, 0.012, 0.88, 0.3),  # it runs all that it decodes, and loses the rest at each key frame
+        (0.036, 0.005, 0.79, 0.45),
+    ],
+)
+def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoding, running, share, lag):
+    """On a clock of its own, at 30 frames a second, with a key frame every two seconds."""
+    now, sent, lags = 0.0, 0, []
 
-    def decode(packet):
-        now[0] += 0.0199
+    def wait(seconds):
+        nonlocal now, sent
+        now += seconds
+        while (at := sent / 30) <= now:
+            camera._put(live._Arrival(SimpleNamespace(is_keyframe=sent % 60 == 0), connection, at, at))
+            sent += 1
         return [SimpleNamespace(pts=None)]
 
-    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(live.Camera, "_start_receiver", lambda _: None)
-    camera = live.Camera("rtsp://camera", SourceStatus("camera"))
-    slow = Mock(decode=decode, as_shown=lambda _, *place: live.VideoFrame(None, *place[:2]))
-
-    def arrive(at):
-        camera._put(live._Arrival(SimpleNamespace(is_keyframe=False), live._Connection(slow, None), at, at))
-
-    arrive(now[0])
-    assert camera.next_frame().number == 0
-    now[0] += running
-    for age in np.arange(lag - 0.01, 0, -0.05):
-        arrive(now[0] - age)
-    assert (camera.next_frame().number, camera.status.dropped) == (step, step - 1)
+    slow = Mock(decode=lambda _: wait(decoding), as_shown=lambda _, *place: live.VideoFrame(None, *place[:2]))
+    camera, connection = live.Camera("rtsp://camera", SourceStatus("camera")), live._Connection(slow, None)
+    while now < 20:
+        while not camera._waiting:
+            wait(0.001)
+        frame = camera.next_frame()
+        wait(running)
+        lags.append(now - frame.timestamp)
+        assert (frame.number, camera.status.dropped) == (round(30 * frame.timestamp), frame.number + 1 - len(lags))
+    assert len(lags) / sent >= share - 0.01
+    assert max(lags) <= lag
 
 
 def test_a_later_run_keeps_a_cameras_recording_and_crops(detect, tmp_path, monkeypatch):
