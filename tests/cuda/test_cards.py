@@ -246,6 +246,13 @@ def test_jpegs_that_the_card_does_not_take_are_decoded_on_the_host(jpeg_unit, mo
         engine.detect([frame("cut", upright, cut=-20)], [Selection()])
 
 
+def test_a_placement_past_32_bits_is_refused(mock_card, detector_cfg):
+    mock_card()
+    engine, line = darkserve.load(detector_cfg)._runner.engine, np.zeros((1, 9, 3), np.uint8)
+    with pytest.raises(ImageError, match="too long"):
+        engine.detect([Frame(line, Placement(1 << 31, 64))], [Selection()])
+
+
 def test_any_failure_of_the_jpeg_decoder_means_the_cpu(mock_card, detector_cfg, monkeypatch, caplog):
     mock_card(jpeg_unit=True)
     monkeypatch.delattr(Nvjpeg, "nvjpegDecodeBatched")

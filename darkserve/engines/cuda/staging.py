@@ -26,7 +26,7 @@ from darkserve.engines.engine import (
     Precision,
     Selection,
 )
-from darkserve.errors import DeviceMemoryError
+from darkserve.errors import DeviceMemoryError, ImageTooLargeError
 from darkserve.graph.fused import round_up
 
 ALIGNMENT = 256
@@ -120,7 +120,10 @@ class StagedBatch:
         for k, task in enumerate(tasks):
             data = device + starts[k] if k in starts else on_device[k].address
             job = _job(task, data, device + masks[k] if task.mask_bytes else 0, incoming + self._results[k])
-            _JOB.pack_into(memory, jobs + k * _JOB_BYTES, *job)
+            try:
+                _JOB.pack_into(memory, jobs + k * _JOB_BYTES, *job)
+            except struct.error:  # a classifier's crop of a long line, or an array's strides
+                raise ImageTooLargeError("The image is too long for the GPU's 32-bit coordinates") from None
         for k, pixels in on_device.items():
             if chroma := pixels.chroma:
                 places = (Chroma * batch).from_address(outgoing.address + header.chromas)
