@@ -1,4 +1,5 @@
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
@@ -113,6 +114,8 @@ def detect(
     fps = None if fps is None else parse_rate("--fps", fps)
     where = parse_decode("--decode", decode)
     processes = None if processes is None else parse_count("--processes", processes)
+    if (processes or 1) > 1 and sys.platform == "win32":
+        raise OptionError("--processes does not work on Windows, except under WSL2")
     if as_json and ext_output:
         raise OptionError("--json and --ext-output both print the results; choose one")
     if overwrite_labels and not save_labels:

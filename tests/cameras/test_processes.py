@@ -4,7 +4,8 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager
+import sys
+from contextlib import ExitStack, contextmanager, suppress
 
 import av
 import psutil
@@ -14,7 +15,7 @@ from darkserve.errors import DarkserveError
 from darkserve.media.inputs import find_inputs
 from darkserve.runtime.sharding import pipeline
 from darkserve.runtime.sharding.pipeline import ShardedPipeline
-from tests.cameras.streams import cycle, http_server, mjpeg_camera
+from tests.cameras.streams import cycle, http_server, mjpeg_camera, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, refusal, write_scene, write_video
 from tests.networks import LABELS, scene
 
@@ -53,7 +54,7 @@ def two_cameras(detect, *flags):
                     if len(found) == 2:
                         break
                 assert found == {red: LABELS[0], green: LABELS[1]}
-                yield process, [each for each in process.children() if "spawn_main" in " ".join(each.cmdline())]
+                yield process, process.children()
                 process.communicate()  # the other processes hold its pipes open too
             finally:
                 if process.poll() is None:
@@ -63,7 +64,10 @@ def two_cameras(detect, *flags):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_all_the_processes_completes_the_recordings(detect, tmp_path, number):
     with two_cameras(detect, "--save", tmp_path / "out") as (process, shards):
-        os.killpg(process.pid, number)
+        os.killpg(process.pid, number)  # as a terminal does
+        for shard in shards * (number == signal.SIGTERM):  # as systemd does
+            with suppress(psutil.NoSuchProcess):
+                shard.send_signal(number)
         log = process.communicate()[1].decode()
         assert (process.returncode, len(shards)) == (130, 2)
         assert not any(map(psutil.Process.is_running, shards))
@@ -74,6 +78,24 @@ def test_a_signal_to_all_the_processes_completes_the_recordings(detect, tmp_path
     for path in recordings:
         with av.open(path) as recording:
             assert next(recording.decode(video=0)).width == 64
+
+
+def test_ctrl_c_while_the_processes_start_ends_the_run(detect):
+    with mjpeg_camera() as url:
+        words = [*COMMAND, *map(str, (*detect, *[url] * 4, "--processes", 4))]
+        with psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True) as process:
+            wait_for(process.children)
+            os.killpg(process.pid, signal.SIGINT)
+            assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+
+
+def test_no_file_in_the_working_folder_is_run(detect, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*filter(None, sys.path)])
+    for name in "signal", "numpy", "darkserve":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(1)")
+    assert len(json_lines(*detect, write_video(tmp_path / "a.mkv", cycle(2)), "--processes", 2)) == 2
 
 
 def test_a_process_that_dies_ends_the_run_with_a_message(detect):

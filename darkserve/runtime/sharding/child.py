@@ -5,6 +5,7 @@ import math
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -29,9 +30,8 @@ _STATUS_SECONDS = 0.05
 
 
 def serve(control: Connection, *channels: Connection) -> None:
-    """Until the parent ends it or is gone. A stop signal is for the parent, whose outputs may still need pixels."""
-    for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    """Until the parent ends it or is gone."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and the parent may still need pixels
     with suppress(OSError, EOFError):
         setup = control.recv()
         try:
@@ -108,3 +108,7 @@ class _Child:
 def _portable(error: Exception) -> Exception:
     """Another library's error may not take pickling, and none keeps its traceback."""
     return error if isinstance(error, DarkserveError) else RuntimeError("".join(traceback.format_exception(error)))
+
+
+if __name__ == "__main__":
+    serve(*(Connection(int(descriptor)) for descriptor in sys.argv[1:]))

@@ -4,6 +4,7 @@ import logging
 import math
 import pickle
 import queue
+import sys
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -32,7 +33,7 @@ _DEVICE_BYTES = 1 << 30  # that a process takes besides the weights: its context
 
 def shard_count(runner: Runner, inputs: Inputs, track: bool) -> int:
     """1 means no other process. They may take half of the GPU's free memory."""
-    if not runner.engine.device.startswith("cuda"):
+    if not runner.engine.device.startswith("cuda") or sys.platform == "win32":
         return 1
     from darkserve.engines import cuda
 

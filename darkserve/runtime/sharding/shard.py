@@ -1,12 +1,13 @@
 """The parent's end of a shard."""
 
-import multiprocessing
-import signal
+import os
+import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import numpy as np
@@ -15,40 +16,42 @@ from darkserve.engines.engine import DevicePixels
 from darkserve.errors import DarkserveError
 from darkserve.results import Detections
 from darkserve.runtime.pictures import Picture, PictureResult, Skipped
-from darkserve.runtime.sharding.child import serve
 from darkserve.runtime.sharding.messages import Job, Report
 
 _NO_DEVICE = -1  # of pixels in another process, which can only be copied
 
 
 class Shard:
-    """Start it from the main thread, and close it."""
+    """It must be closed."""
 
     def __init__(self, channels: int) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-        ours, theirs = zip(*(context.Pipe() for _ in range(1 + channels)), strict=True)
+        ours, theirs = zip(*(Pipe() for _ in range(1 + channels)), strict=True)
         self._control, *self.channels = ours
         self._asking, self._releasing, self._released = threading.Lock(), threading.Lock(), deque[int]()
-        self._process = context.Process(target=serve, args=theirs)
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # it inherits this, so Ctrl-C is ours alone to handle
-        try:
-            self._process.start()
-        finally:
-            signal.signal(signal.SIGINT, handler)
+        descriptors = [connection.fileno() for connection in theirs]
+        # Not a fork, which CUDA does not survive. With -P, no file in the working folder passes for a module.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.child", *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            pass_fds=descriptors,
+            start_new_session=True,  # Ctrl-C is for the parent alone
+        )
         for connection in theirs:
             connection.close()
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.wait()
 
     @contextmanager
     def _alive(self) -> Iterator[None]:
         try:
             yield
         except (OSError, EOFError) as error:
-            self._process.join(1)
-            status = self._process.exitcode
+            self._process.kill()  # it has closed its end, so this changes no status
+            status = self._process.wait()
             raise DarkserveError(f"One of the processes that run the video has ended, with status {status}") from error
 
     def set_up(self, setup: bytes) -> None:
