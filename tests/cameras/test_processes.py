@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import av
 import psutil
@@ -42,23 +43,32 @@ def test_files_give_the_same_lines_drawings_crops_and_faults(detect, tmp_path):
 
 
 @contextmanager
+def started(*arguments):
+    words, pipes = [*COMMAND, *map(str, arguments)], dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    default = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # the tests may run in the background
+    with psutil.Popen(words, **pipes, start_new_session=True, preexec_fn=default) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.kill()
+
+
+@contextmanager
 def two_cameras(detect, *flags):
     """The command once both have given frames, and its other processes."""
-    with mjpeg_camera(cycle(1)) as red, mjpeg_camera(cycle(2)[1:]) as green:
-        words = [*COMMAND, *map(str, (*detect, red, green, "--json", "--processes", 2, *flags))]
-        with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as process:
-            try:
-                found = {}
-                for line in map(json.loads, process.stdout):
-                    found[line["source"]] = line["detections"][0]["label"]
-                    if len(found) == 2:
-                        break
-                assert found == {red: LABELS[0], green: LABELS[1]}
-                yield process, process.children()
-                process.communicate()  # the other processes hold its pipes open too
-            finally:
-                if process.poll() is None:
-                    process.kill()
+    with (
+        mjpeg_camera(cycle(1)) as red,
+        mjpeg_camera(cycle(2)[1:]) as green,
+        started(*detect, red, green, "--json", "--processes", 2, *flags) as process,
+    ):
+        found = {}
+        for line in map(json.loads, process.stdout):
+            found[line["source"]] = line["detections"][0]["label"]
+            if len(found) == 2:
+                break
+        assert found == {red: LABELS[0], green: LABELS[1]}
+        yield process, process.children()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -81,12 +91,10 @@ def test_a_signal_to_all_the_processes_completes_the_recordings(detect, tmp_path
 
 
 def test_ctrl_c_while_the_processes_start_ends_the_run(detect):
-    with mjpeg_camera() as url:
-        words = [*COMMAND, *map(str, (*detect, *[url] * 4, "--processes", 4))]
-        with psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True) as process:
-            wait_for(process.children)
-            os.killpg(process.pid, signal.SIGINT)
-            assert b"Traceback" not in process.communicate()[1]
+    with mjpeg_camera() as url, started(*detect, *[url] * 4, "--processes", 4) as process:
+        wait_for(process.children)
+        os.killpg(process.pid, signal.SIGINT)
+        assert b"Traceback" not in process.communicate()[1]
     assert process.returncode == 130
 
 
