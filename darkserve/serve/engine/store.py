@@ -233,13 +233,13 @@ class Store:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        """A load must pass the GIL to the executors often. Among themselves, that only costs them time."""
+        """A load must pass the GIL to the executors often. Between a GPU's executors, that only costs time."""
         sys.setswitchinterval(self._switch_interval)
         try:
             with self._server.heartbeat.loading():
                 yield
         finally:
-            if self._settings.workers and not self._server.heartbeat.is_loading:
+            if self._settings.workers and self._device.startswith("cuda") and not self._server.heartbeat.is_loading:
                 sys.setswitchinterval(EXECUTORS_SWITCH_SECONDS)
 
     def _evicting(self, allocate: Callable[[], T]) -> T:
