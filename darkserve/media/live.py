@@ -119,16 +119,19 @@ class Camera:
     def _take(self, asked: float, away: float) -> Iterator[_Arrival]:
         """The packets up to the first that is not stale, unless catching up is not worth it.
 
-        It is not where decoding takes over half of real time, and longer than the `away` seconds that the last frame
-        took to run. Cameras that tried would starve each other. They run every frame instead, and lose those before
-        the next key frame.
+        Passing over a frame saves the `away` seconds that the last one took to run, and takes decoding time from the
+        other cameras. Where decoding is the larger cost, a camera runs every frame instead, and loses those before the
+        next key frame.
         """
         start, taken = time.monotonic(), 0
         while arrival := self._pop():
             yield arrival
             taken, now = taken + 1, time.monotonic()
             each, interval = (now - asked) / taken, (now - arrival.at) / (len(self._waiting) + 0.5)
-            worth_it = each < interval / 2 or each * (taken + 1) <= away
+            if self.status.decoder == "gpu":  # a frame can be quick even where the card's decoders have no time left
+                worth_it = each * (taken + 1) <= away / 2
+            else:
+                worth_it = each * (taken + 1) <= away or each < interval / 2
             if start - arrival.at <= (STALE_SECONDS if worth_it else LONGEST_LAG_SECONDS):
                 return
 

@@ -186,16 +186,19 @@ def test_a_slow_reader_gets_the_newest_frame_and_it_is_whole(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("decoding", "running", "share", "lag"),
+    ("decoder", "decoding", "running", "share", "lag"),
     [
-        (0.010, 0.015, 1, 0.03),
-        (0.014, 0.027, 0.7, 0.13),  # it catches up
-        (0.003, 0.500, 0.05, 0.62),
-        (0.025, 0.012, 0.88, 0.3),  # it runs all that it decodes, and loses the rest at each key frame
-        (0.036, 0.005, 0.79, 0.45),
+        ("cpu", 0.010, 0.015, 1, 0.03),
+        ("cpu", 0.014, 0.027, 0.7, 0.13),  # it catches up
+        ("cpu", 0.003, 0.500, 0.05, 0.62),
+        ("cpu", 0.025, 0.012, 0.88, 0.3),  # it runs all that it decodes, and loses the rest at each key frame
+        ("cpu", 0.036, 0.005, 0.79, 0.45),
+        ("gpu", 0.014, 0.027, 0.8, 0.45),  # as does one that waits this long for a card's decoders
+        ("gpu", 0.004, 0.040, 0.72, 0.13),
+        ("gpu", 0.003, 0.500, 0.05, 0.62),
     ],
 )
-def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoding, running, share, lag):
+def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoder, decoding, running, share, lag):
     """On a clock of its own, at 30 frames a second, with a key frame every two seconds."""
     now, sent, lags = 0.0, 0, []
 
@@ -210,7 +213,8 @@ def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoding, runni
     monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(live.Camera, "_start_receiver", lambda _: None)
     slow = Mock(decode=lambda _: wait(decoding), as_shown=lambda _, *place: live.VideoFrame(None, *place[:2]))
-    camera, connection = live.Camera("rtsp://camera", SourceStatus("camera")), live._Connection(slow, None)
+    camera = live.Camera("rtsp://camera", SourceStatus("camera", decoder=decoder))
+    connection = live._Connection(slow, None)
     while now < 20:
         while not camera._waiting:
             wait(0.001)
