@@ -246,6 +246,20 @@ def test_jpegs_that_the_card_does_not_take_are_decoded_on_the_host(jpeg_unit, mo
         engine.detect([frame("cut", upright, cut=-20)], [Selection()])
 
 
+def test_only_a_jpeg_that_no_check_can_hold_goes_to_the_host_for_its_length(mock_card, detector_cfg):
+    mock_card(jpeg_unit=True)
+    engine, on_host = darkserve.load(detector_cfg)._runner.engine, []
+    pixels = networks.scene(size=(128, 64))
+
+    def frame(megabytes):
+        data = np.frombuffer(networks.encoded(pixels, "JPEG") + bytes(megabytes << 20) + b"\xff\xd9", np.uint8)
+        return Frame(Jpeg(data, pixels.shape, 1, lambda: on_host.append(megabytes) or pixels), Placement(64, 64))
+
+    found = engine.detect([*map(frame, [7, 7, 7, 17, 0])], [Selection()] * 5)
+    np.testing.assert_allclose([each.boxes for each in found], [[[0.375, 0.625, 0.25, 0.25]]] * 5, atol=1e-6)
+    assert on_host == [17]
+
+
 def test_a_placement_past_32_bits_is_refused(mock_card, detector_cfg):
     mock_card()
     engine, line = darkserve.load(detector_cfg)._runner.engine, np.zeros((1, 9, 3), np.uint8)

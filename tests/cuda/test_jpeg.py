@@ -60,6 +60,11 @@ def test_sizes_and_subsamplings_beside_plain_pixels(engine):
     check(engine, files, [decode(files[0]), *map(on_device_only, files[1:4]), decode(files[4])])
 
 
+def test_files_that_one_check_cannot_hold_still_go_to_the_device(engine):
+    files = [photo(100 + k) + bytes(3 << 20) for k in range(12)]
+    check(engine, files, map(on_device_only, files))
+
+
 def test_what_the_device_refuses_is_decoded_on_the_host(engine):
     files = [photo(), photo(151, progressive=True), photo(16, 17)]
     given = [for_device(data, 10**8) for data in (files[0], photo(151), files[2])]
@@ -126,7 +131,6 @@ def decoded_by_the_unit(decoder, data, shape):
     jpeg, stream = Jpeg(np.frombuffer(data, np.uint8), shape, 1, None), driver.new_stream()
     target = driver.Buffer(2 * math.prod(shape), pinned=True)
     target.host[:] = 7
-    decoder.checker.start([jpeg.data])
     good = decoder.decode([jpeg], [target.address], stream) == decoder.checker.verdicts() == [True]
     stream.synchronize()
     assert (target.host[math.prod(shape) :] == 7).all()

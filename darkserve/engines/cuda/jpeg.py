@@ -27,11 +27,11 @@ class JpegDecoder:
         self.checker = JpegChecker(gpu)
 
     def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: Stream) -> list[bool]:
-        """Whether it took each file, whole or not. The pixels are there once the stream has come this far."""
-        images = [
-            nvjpeg.Image(jpeg.data.ctypes.data, jpeg.data.size, address, jpeg.stored_size()[1])
-            for jpeg, address in zip(jpegs, addresses, strict=True)
-        ]
+        """Starts their check too. Whether it took each file: the pixels are there once the stream has come this far."""
+        files = [jpeg.data for jpeg in jpegs]
+        # nvJPEG is a quarter quicker on the check's copies, which are in this core's cache.
+        sources, widths = self.checker.start(files), [jpeg.stored_size()[1] for jpeg in jpegs]
+        images = [*map(nvjpeg.Image, sources, map(len, files), addresses, widths)]
         if self._try_batch(images, stream):
             return [True] * len(images)
         taken = [*map(self._unit.takes, images)]  # only now, since it costs a busy server a tenth of its rate
@@ -55,7 +55,6 @@ def _decodes_as_the_host(decoder: JpegDecoder) -> bool:
     expected = np.asarray(Image.open(file))
     jpeg = Jpeg(np.frombuffer(file.getvalue(), np.uint8), expected.shape, 1, expected.copy)
     pixels, stream = Buffer(expected.size, pinned=True), driver.new_stream()
-    decoder.checker.start([jpeg.data])
     taken = decoder.decode([jpeg], [pixels.address], stream) == decoder.checker.verdicts() == [True]
     stream.synchronize()
     return taken and np.allclose(pixels.host, expected.ravel().astype(int), rtol=0, atol=1)

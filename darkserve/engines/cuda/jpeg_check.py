@@ -1,7 +1,9 @@
 """Checking on the GPU that JPEGs are whole. On a CPU that takes over half as long as decoding them."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,8 +14,13 @@ from darkserve.engines.cuda.launch import Launch, Module, Node
 
 THREADS = 512
 MODULE = Module("jpeg_check", (("HALF", False), ("CHECK_THREADS", THREADS)))
-BATCH_BYTES, MOST_FILES = 16 << 20, 1024  # files past these count as not whole, so the host decodes them
+BATCH_BYTES, MOST_FILES = 16 << 20, 1024
 _ENTRY_BYTES = 8  # where a file starts, and its size
+
+
+def fitting(sizes: Sequence[int]) -> int:
+    """How many of the first files of these sizes one check has room for."""
+    return bisect_right([*accumulate(sizes[:MOST_FILES])], BATCH_BYTES - MOST_FILES * _ENTRY_BYTES)
 
 
 class JpegChecker:
@@ -26,20 +33,20 @@ class JpegChecker:
         self._graphs: dict[int, driver.Graph] = {}  # by the number of files. One starts sooner than a bare launch.
         self._running = False
 
-    def start(self, files: Sequence[np.ndarray]) -> None:
+    def start(self, files: Sequence[np.ndarray]) -> list[int]:
+        """They must be `fitting`. Gives the host's address of a copy of each, which lasts until the next start."""
         if self._running:  # a call that failed has left its check
             self._stream.synchronize()
-        self._files, self._running, count = len(files), True, min(len(files), MOST_FILES)
+        self._files, self._running = len(files), True
         # A memoryview keeps the GIL. Handing it over for each file would cost more than the copies.
-        host, entries, end = self._outgoing.host.data.cast("B"), [], count * _ENTRY_BYTES
-        for data in files[:count]:
-            size = data.size if end + data.size <= BATCH_BYTES else 0
-            entries += [end, size]
-            host[end : end + size] = data.data[:size]
-            end += size
+        host, entries, end = self._outgoing.host.data.cast("B"), [], len(files) * _ENTRY_BYTES
+        for data in files:
+            entries += [start := end, data.size]
+            host[start : (end := start + data.size)] = data.data
         struct.pack_into(f"{len(entries)}i", host, 0, *entries)
-        driver.copy(self._staged.address, self._outgoing.address, end, self._stream)
-        self._graph(count).launch(self._stream)
+        driver.copy(self._staged.address, address := self._outgoing.address, end, self._stream)
+        self._graph(len(files)).launch(self._stream)
+        return [address + start for start in entries[::2]]
 
     def _graph(self, count: int) -> driver.Graph:
         if count not in self._graphs:
@@ -52,5 +59,4 @@ class JpegChecker:
         """Which of those files are whole."""
         self._stream.synchronize()
         self._running = False
-        whole = [*map(bool, self._verdicts.host.view(np.int32)[: self._files].tolist())]
-        return whole + [False] * (self._files - len(whole))
+        return [*map(bool, self._verdicts.host.view(np.int32)[: self._files].tolist())]

@@ -12,7 +12,7 @@ import numpy as np
 
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Chroma, Job
-from darkserve.engines.cuda.jpeg_check import JpegChecker
+from darkserve.engines.cuda.jpeg_check import JpegChecker, fitting
 from darkserve.engines.cuda.pre_post import Header
 from darkserve.engines.cuda.workspace import COPY_THREADS, STAGING_BYTES, Slot, Workspace
 from darkserve.engines.engine import (
@@ -48,13 +48,15 @@ class Task(NamedTuple):
     mask_bytes: int
     image_bytes: int
     incoming_bytes: int
+    file_bytes: int  # of a JPEG
 
     @classmethod
     def of(cls, data: Pixels, words: int, placement: Placement = _NOWHERE, selection: Selection = _NO_BOXES) -> "Task":
         mask = 0 if selection.allowed is None else round_up(selection.allowed.size, ALIGNMENT)
         size = data.nbytes if isinstance(data, np.ndarray) else math.prod(data.shape) * isinstance(data, Jpeg)
-        image = round_up(size, ALIGNMENT)
-        return cls(data, words, placement, selection, mask, image, round_up(4 * (SUMMARY_WORDS + words), ALIGNMENT))
+        image, incoming = round_up(size, ALIGNMENT), round_up(4 * (SUMMARY_WORDS + words), ALIGNMENT)
+        file = data.data.size if isinstance(data, Jpeg) else 0
+        return cls(data, words, placement, selection, mask, image, incoming, file)
 
     @classmethod
     def detection(cls, frame: Frame, selection: Selection) -> "Task":
@@ -63,7 +65,11 @@ class Task(NamedTuple):
 
 
 def fit(tasks: Sequence[Task], slot: Slot, limit: int) -> Sequence[Task]:
-    """The first tasks, at least one, that the slot holds once it has grown as far as `limit` and the memory allow."""
+    """The first tasks, at least one, that the slot holds once it has grown as far as `limit` and the memory allow.
+
+    Their JPEGs fit one check too.
+    """
+    tasks = tasks[: max(1, fitting([task.file_bytes for task in tasks]))]
     overhead = 2 * Header(0, 1).size + ALIGNMENT
     ends = list(accumulate(task.image_bytes + task.mask_bytes + overhead for task in tasks))
     count = max(1, bisect_right(ends, limit))
@@ -100,10 +106,10 @@ class StagedBatch:
             sent = end
         self.refused = self._jpegs = list(jpegs)
         self._checker: JpegChecker | None = None
-        if jpegs and (decoders := workspace.jpeg_decoders.result()):
+        checkable = jpegs and fitting([tasks[k].file_bytes for k in jpegs]) == len(jpegs)
+        if checkable and (decoders := workspace.jpeg_decoders.result()):
             decoder = decoders[slot.number]
             self._checker = decoder.checker
-            self._checker.start([jpeg.data for jpeg in jpegs.values()])
             targets = [device + start for start in bounds[len(arrays) : -1]]
             taken = decoder.decode(list(jpegs.values()), targets, slot.stream)
             self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
