@@ -49,13 +49,17 @@ def choose_device(asked: str) -> str:
     raise OptionError(f"device must be auto, cuda, cuda:N, cpu or reference, not {reprlib.repr(asked)}")
 
 
+def gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
+
+
 def open_engine(graph: Graph, device: str, precision: Precision) -> Engine:
     """`device` is one that `choose_device` gave. A back end is imported only when it is used."""
     require_calibration(graph, precision)
     if device.startswith("cuda:"):
         from darkserve.engines import cuda
 
-        return cuda.open_engine(graph, precision, int(device.removeprefix("cuda:")))
+        return cuda.open_engine(graph, precision, gpu_index(device))
     if precision != "fp32":
         log.warning("Without a GPU, %s shows the effect of rounding but brings no speed", precision)
     if device == "reference":

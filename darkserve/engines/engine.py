@@ -144,7 +144,7 @@ class KernelTime(NamedTuple):
 class Engine(Protocol):
     """Runs one graph. Calls block, take batches of any length, and may come from several threads at once.
 
-    On a GPU two threads keep it busy: one call's copies overlap the other's computing.
+    It takes several threads to keep a GPU busy: one call's copies overlap another's computing.
     """
 
     @property

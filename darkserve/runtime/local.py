@@ -8,10 +8,8 @@ from darkserve.engines.engine import DevicePixels
 from darkserve.media.decode import ImageSource, decode
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.scheduler import Batch, ModelLease, Request, Scheduler
+from darkserve.runtime.scheduler import GPU_EXECUTORS, Batch, ModelLease, Request, Scheduler
 from darkserve.system.resources import usable_cores
-
-GPU_EXECUTORS = 3  # one batch is being staged, one runs, and one is being read
 
 
 class LocalScheduler:

@@ -16,6 +16,7 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
+from darkserve.engines.choose import gpu_index
 from darkserve.engines.engine import Jpeg
 from darkserve.errors import DarkserveError, ImageError, OptionError
 from darkserve.media.addresses import without_password
@@ -24,11 +25,11 @@ from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.media.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
 from darkserve.runtime.cameras import FairSemaphore, run_cameras, unless_all_fail
-from darkserve.runtime.local import GPU_EXECUTORS, LocalScheduler
+from darkserve.runtime.local import LocalScheduler
 from darkserve.runtime.pictures import Picture, PictureResult, R, Skipped
 from darkserve.runtime.read_ahead import one_after_another
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.scheduler import Request
+from darkserve.runtime.scheduler import GPU_EXECUTORS, Request
 from darkserve.system.resources import usable_cores
 
 if TYPE_CHECKING:
@@ -123,8 +124,7 @@ class Pipeline(Generic[R, T]):
             with suppress(OptionError):  # with no PyAV, each video is reported when its turn comes
                 from darkserve.media.gpu_decoding import GpuDecoding
 
-                device = int(self.runner.engine.device.removeprefix("cuda:"))
-                self._gpu_decoding = GpuDecoding(device, self.decode == "gpu", shards)
+                self._gpu_decoding = GpuDecoding(gpu_index(self.runner.engine.device), self.decode == "gpu", shards)
         self._pool = ThreadPoolExecutor(self.threads, "pictures")
 
     def _images(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:

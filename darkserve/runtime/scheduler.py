@@ -22,6 +22,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 _QueueKey = tuple[str, bool]  # the model, and whether its requests are tiled
 
+GPU_EXECUTORS = 3  # one batch is being staged, one runs, and one is being read
+
 
 @dataclass(eq=False, slots=True)
 class Request:

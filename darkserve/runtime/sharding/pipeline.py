@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TypeVar, cast
 
+from darkserve.engines.choose import gpu_index
 from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.options import DetectOptions
 from darkserve.results import Detections
@@ -40,9 +41,10 @@ def shard_count(runner: Runner, inputs: Inputs, track: bool) -> int:
     sizes = [*filter(None, map(_video_bytes, inputs.files))]
     for_videos = min(min(len(sizes), MOST_VIDEOS) // VIDEOS_EACH, sum(sizes) // LEAST_VIDEO_BYTES)
     for_streams = math.ceil(len(inputs.streams) / (TRACKED_STREAMS_EACH if track else STREAMS_EACH))
-    with cuda.using(int(runner.engine.device.removeprefix("cuda:"))) as free_bytes:
-        fitting = free_bytes // 2 // (_DEVICE_BYTES + runner.engine.weight_bytes)
-    return max(1, min(max(for_videos, for_streams), usable_cores() // 2, fitting))
+    if (wanted := min(max(for_videos, for_streams), usable_cores() // 2)) <= 1:
+        return 1
+    with cuda.using(gpu_index(runner.engine.device)) as free_bytes:
+        return max(1, min(wanted, free_bytes // 2 // (_DEVICE_BYTES + runner.engine.weight_bytes)))
 
 
 def _video_bytes(name: str) -> int:

@@ -21,7 +21,7 @@ from darkserve.serve.ipc.memory import Progress
 from darkserve.serve.ipc.messages import InferenceRequest, InferenceResult, pack
 
 T = TypeVar("T")
-EXECUTORS = 2  # one batch's copies and replies overlap the other's computing
+HOST_EXECUTORS = 2  # one batch's preparing and replies overlap the other's computing
 PROGRESS_CPU_SECONDS = 0.2
 LONGEST_BATCH_SECONDS = 1800  # after this, using the CPU is an endless loop and no longer progress
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from darkserve.engines.choose import choose_device
-from darkserve.serve.engine.executors import EXECUTORS, Executors
+from darkserve.runtime.scheduler import GPU_EXECUTORS
+from darkserve.serve.engine.executors import HOST_EXECUTORS, Executors
 from darkserve.serve.engine.repository import Repository
 from darkserve.serve.engine.server import EngineServer
 from darkserve.serve.engine.source import Source
@@ -60,10 +61,11 @@ class EngineService:
         store = Store(self._server, self._failures.put)
         repository = Repository(self._server, store, self._sources, restarted)
         self._executors = Executors(self._server, store)
-        for _ in range(EXECUTORS):
+        on_gpu = device.startswith("cuda")
+        for _ in range(GPU_EXECUTORS if on_gpu else HOST_EXECUTORS):
             self._start("executor", self._executors.run)
         repository.load_all()
-        if self._settings.workers and device.startswith("cuda"):  # from here on, only a load makes large arrays
+        if self._settings.workers and on_gpu:  # from here on, only a load makes large arrays
             stop_hoarding()
         self.has_started = True
         on_ready()
