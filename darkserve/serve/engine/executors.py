@@ -21,7 +21,7 @@ from darkserve.serve.ipc.memory import Progress
 from darkserve.serve.ipc.messages import InferenceRequest, InferenceResult, pack
 
 T = TypeVar("T")
-HOST_EXECUTORS = 2  # one batch's preparing and replies overlap the other's computing
+EXECUTORS = 2  # one batch's copies and replies overlap the other's computing
 PROGRESS_CPU_SECONDS = 0.2
 LONGEST_BATCH_SECONDS = 1800  # after this, using the CPU is an endless loop and no longer progress
 
@@ -36,27 +36,32 @@ class _Remote(Request):
 class Executors:
     def __init__(self, server: EngineServer, models: Models) -> None:
         self._server, self._scheduler, self._metrics = server, Scheduler(models, server.wake), server.metrics
-        self._listening = threading.Lock()
+        self._listening, self._backlog = threading.Lock(), threading.Event()
+        self._on_gpu = server.status.device.startswith("cuda")
         self._requests: dict[tuple[Peer, int], _Remote] = {}  # until they are answered
         # For each busy executor, by the clock of its CPU time: since when. And that with its CPU time, as last seen.
         self._busy_since: dict[int, float] = {}
         self._seen: dict[tuple[int, float], float] = {}
 
-    def run(self) -> None:
-        """One executor. It returns only by raising: its batch then stays unfinished, so no suspect runs after it."""
-        while True:
+    def run(self, spare: bool = False) -> None:
+        """One executor. It returns only by raising: its batch then stays unfinished, so no suspect runs after it.
+
+        A spare one works only while requests are left over from a batch. Before that, it would make batches smaller.
+        """
+        while not spare or self._backlog.wait():
             with self._listening:
-                self._listen(wait=False)
-                while (batch := self._scheduler.next_batch()) is None:
-                    self._listen(wait=True)
+                batch = self._wait_for_batch()
+                # Waking another executor to listen would add a tenth to the wait of a GPU's lone client.
+                while self._on_gpu and batch.size == self._scheduler.running == 1 and not self._backlog.is_set():
+                    self._watched(self._execute, batch)
+                    batch = self._wait_for_batch()
             self._watched(self._execute, batch)
 
     def has_progressed(self) -> bool:
-        """Whether every executor has, since the last True. On the host, the CPU time of a long batch counts."""
-        on_host = not self._server.status.device.startswith("cuda")  # CUDA spins as it waits
+        """Whether every executor has, since the last True. CPU time counts, except on a GPU, where waits spin."""
         busy = {(clock, since): time.clock_gettime(clock) for clock, since in self._busy_since.copy().items()}
         for work in busy.keys() & self._seen.keys():
-            computing = on_host and busy[work] > self._seen[work] + PROGRESS_CPU_SECONDS
+            computing = not self._on_gpu and busy[work] > self._seen[work] + PROGRESS_CPU_SECONDS
             if not computing or time.monotonic() > work[1] + LONGEST_BATCH_SECONDS:
                 return False
         self._seen = busy
@@ -70,6 +75,13 @@ class Executors:
             work(argument)
         finally:
             self._busy_since.pop(clock, None)
+
+    def _wait_for_batch(self) -> Batch:
+        self._listen(wait=False)
+        while (batch := self._scheduler.next_batch()) is None:
+            self._listen(wait=True)
+        (self._backlog.set if self._scheduler.queued else self._backlog.clear)()
+        return batch
 
     def _listen(self, wait: bool) -> None:
         for peer, message in self._server.read(wait):

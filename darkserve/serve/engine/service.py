@@ -5,11 +5,12 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from darkserve.engines.choose import choose_device
 from darkserve.runtime.scheduler import GPU_EXECUTORS
-from darkserve.serve.engine.executors import HOST_EXECUTORS, Executors
+from darkserve.serve.engine.executors import EXECUTORS, Executors
 from darkserve.serve.engine.repository import Repository
 from darkserve.serve.engine.server import EngineServer
 from darkserve.serve.engine.source import Source
@@ -62,8 +63,8 @@ class EngineService:
         repository = Repository(self._server, store, self._sources, restarted)
         self._executors = Executors(self._server, store)
         on_gpu = device.startswith("cuda")
-        for _ in range(GPU_EXECUTORS if on_gpu else HOST_EXECUTORS):
-            self._start("executor", self._executors.run)
+        for number in range(GPU_EXECUTORS if on_gpu else EXECUTORS):
+            self._start("executor", partial(self._executors.run, spare=number >= EXECUTORS))
         repository.load_all()
         if self._settings.workers and on_gpu:  # from here on, only a load makes large arrays
             stop_hoarding()

@@ -104,7 +104,10 @@ class Gateway:
         return self._best_engine().models
 
     def _best_engine(self) -> EngineClient:
-        return next((engine for engine in self._engines if engine.ready), self._engines[0])
+        for engine in self._engines:  # quicker than a generator, and each request asks five times
+            if engine.ready:
+                return engine
+        return self._engines[0]
 
     def lease(self) -> RequestLease:
         return RequestLease(self._shared, self._worker)
