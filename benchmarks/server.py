@@ -46,6 +46,7 @@ Figures = dict[str, Any]
 JPEG_BYTES = 90_000
 QUEUE_SIZE = 256
 CONNECTIONS = 128
+OVERLOAD = 3.1  # times the best rate, so that a load which falls a little short still reaches 3
 
 
 class Bench:
@@ -61,6 +62,7 @@ class Bench:
         self._kept = ExitStack()  # the last server, since neighbouring rows often want the same one
         self._kept_server: tuple[tuple[object, ...], Server] | None = None
         self._rates: list[Figures] = []
+        self._overload_connections = 5 * QUEUE_SIZE
 
     def model(self, which: str) -> Path:
         """A folder with the `small` or `large` cfg, and weights that give the image a few boxes."""
@@ -145,23 +147,26 @@ class Bench:
         return self.watched_load(server, 1)
 
     def overloaded(self, server: Server, best: float) -> Figures:
-        """wrk waits for replies, so pauses set the rate. A queue's worth of connections wait, and the rest pause."""
-        connections = int(4.6 * QUEUE_SIZE)  # refusals take time too, so 4 would be short of three times the rate
-        run = self.watched_load(server, connections, 1000 * QUEUE_SIZE / best)
-        return run | {
-            "offered_over_best": round(run["replies"] / self.flags.seconds / best, 2),
-            "share_of_best": round(run["requests_per_s"] / best, 3),
-        }
+        """wrk waits for replies, so pauses set the rate. A queue's worth of connections wait, and the rest pause.
+
+        Refusals take time too, so each load corrects the number of connections for the next.
+        """
+        run = self.watched_load(server, self._overload_connections, 1000 * QUEUE_SIZE / best)
+        offered = run["replies"] / self.flags.seconds / best
+        corrected = self._overload_connections + (OVERLOAD - offered) * QUEUE_SIZE
+        self._overload_connections = round(np.clip(corrected, 4 * QUEUE_SIZE, 6 * QUEUE_SIZE))
+        return run | {"offered_over_best": round(offered, 2), "share_of_best": round(run["requests_per_s"] / best, 3)}
 
     def overload(self) -> Figures:
         """A shared host's speed drifts, so each overload is also compared with a load just before it."""
         best, server, rounds = self.best_run(), self.serve(self.model("small")), []
+        self.overloaded(server, best["requests_per_s"])  # to find the number of connections
         for _ in range(self.flags.overloads):
             before = self.watched_load(server, best["connections"])["requests_per_s"]
             run = self.overloaded(server, best["requests_per_s"])
             rounds.append(run | {"share_of_load_before": round(run["requests_per_s"] / before, 3)})
-        shares = "share_of_best", "share_of_load_before"
-        return {share: statistics.median(run[share] for run in rounds) for share in shares} | {"rounds": rounds}
+        names = "offered_over_best", "share_of_best", "share_of_load_before"
+        return {name: statistics.median(run[name] for run in rounds) for name in names} | {"rounds": rounds}
 
     def sink(self) -> Figures:
         """The most that any way of refusing could keep, with wrk on the same cores."""

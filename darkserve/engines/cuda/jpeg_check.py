@@ -3,7 +3,7 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Pointer
 from darkserve.engines.cuda.driver import Buffer, Gpu
 from darkserve.engines.cuda.launch import Launch, Module, Node
+from darkserve.system.gather import gather
 
 THREADS = 512
 MODULE = Module("jpeg_check", (("HALF", False), ("CHECK_THREADS", THREADS)))
@@ -38,15 +39,14 @@ class JpegChecker:
         if self._running:  # a call that failed has left its check
             self._stream.synchronize()
         self._files, self._running = len(files), True
-        # A memoryview keeps the GIL. Handing it over for each file would cost more than the copies.
-        host, entries, end = self._outgoing.host.data.cast("B"), [], len(files) * _ENTRY_BYTES
-        for data in files:
-            entries += [start := end, data.size]
-            host[start : (end := start + data.size)] = data.data
-        struct.pack_into(f"{len(entries)}i", host, 0, *entries)
-        driver.copy(self._staged.address, address := self._outgoing.address, end, self._stream)
+        sizes, host, address = [*map(len, files)], self._outgoing.host, self._outgoing.address
+        *starts, end = accumulate(sizes, initial=len(files) * _ENTRY_BYTES)
+        assert end <= BATCH_BYTES and len(files) <= MOST_FILES
+        struct.pack_into(f"{2 * len(files)}i", host.data, 0, *chain(*zip(starts, sizes, strict=True)))
+        gather(files, host[starts[0] : end])
+        driver.copy(self._staged.address, address, end, self._stream)
         self._graph(len(files)).launch(self._stream)
-        return [address + start for start in entries[::2]]
+        return [address + start for start in starts]
 
     def _graph(self, count: int) -> driver.Graph:
         if count not in self._graphs:
