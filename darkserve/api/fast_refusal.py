@@ -8,6 +8,7 @@ from darkserve.api import middleware, native
 from darkserve.api.connection import Connection
 from darkserve.api.intake import query_fields
 from darkserve.serve.errors import OverloadedError
+from darkserve.serve.ipc.messages import ModelStatus
 from darkserve.serve.worker.gateway import Gateway
 
 _refusal = cache(lambda message: middleware.error_reply("/detect", OverloadedError(message), ""))
@@ -19,6 +20,15 @@ class FastRefusal(Connection):
     def __init__(self, gateway: Gateway, **arguments: Any) -> None:
         super().__init__(gateway.settings.upload_timeout, **arguments)
         self._gateway = gateway
+        self._passed: ModelStatus | None = None  # the model of a request that has passed, until its handler starts
+
+    def on_message_complete(self) -> None:
+        """A request that came whole takes its place now. Else all that are read before its handler runs would pass."""
+        super().on_message_complete()
+        model, self._passed = self._passed, None
+        if model and (lease := self._gateway.lease()).join_queue(model.queue):
+            self.scope["lease"] = lease  # type: ignore[typeddict-unknown-key]
+            self.loop.call_soon(lease.release)  # the handler holds it by then
 
     def answer_at_once(self) -> bytes | None:
         started, (path, _, query) = time.monotonic(), self.url.partition(b"?")
@@ -27,7 +37,8 @@ class FastRefusal(Connection):
         headers = dict(reversed(self.headers))
         try:
             if b"origin" not in headers and middleware.has_key(self._gateway, headers):
-                native.admit_unread(self._gateway, query_fields(query), headers)
+                self._passed = native.admit_unread(self._gateway, query_fields(query), headers)
+                self.loop.call_soon(setattr, self, "_passed", None)
         except OverloadedError as error:
             request_id, route = middleware.request_id_of(headers), path.decode()
             reply, code = _refusal(str(error))

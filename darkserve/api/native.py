@@ -51,8 +51,11 @@ async def classify(request: Request) -> Response:
 
 async def _answer(request: Request, task: str) -> Response:
     gateway, in_query = gateway_of(request), query_fields(request.scope["query_string"])
-    admit_unread(gateway, in_query, headers_of(request))
-    with gateway.lease() as lease:
+    if admitted := request.scope.get("lease"):
+        admitted.hold()
+    else:
+        admit_unread(gateway, in_query, headers_of(request))
+    with admitted or gateway.lease() as lease:
         image, fields = _image_and_fields(await read_parts(request, lease), in_query)
         if (form := fields.pop("format", "json")) not in (openapi.FORMATS if task == "detect" else ["json"]):
             raise refusal("format", "json, darknet or jpeg" if task == "detect" else "json for a classifier", form)
@@ -68,12 +71,14 @@ async def _answer(request: Request, task: str) -> Response:
     return json_reply({**reply.result.to_dict(), "timing_ms": reply.timing_ms})
 
 
-def admit_unread(gateway: Gateway, in_query: list[tuple[str, str]], headers: Headers) -> None:
+def admit_unread(gateway: Gateway, in_query: list[tuple[str, str]], headers: Headers) -> ModelStatus | None:
     """Refusing before the body keeps an overload cheap. A form may choose among several models, so it must be read."""
     models, named = gateway.models, dict(in_query).get("model")
     evident = named or len(models) == 1 or b"multipart" not in headers.get(b"content-type", b"").lower()
     if evident and (model := models.get(named or gateway.default_model or "")):
         gateway.admit(model)
+        return model
+    return None
 
 
 def _image_and_fields(parts: list[Part] | bytes, in_query: list[tuple[str, str]]) -> tuple[Part, dict[str, str]]:

@@ -3,6 +3,7 @@
 import socket
 import struct
 import zlib
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -113,6 +114,28 @@ def test_refusals_leave_a_connection_in_step(models):
         with server.stalled(executors=1):
             assert exchange(posting(key, "Connection: close"))[0][0] == 429
             assert replies.read() == b""
+
+
+def test_of_requests_that_come_together_only_those_with_a_place_reach_the_handler(models):
+    """The others would cost a busy worker three times as much. Bad requests give their places back."""
+    with Server(models[0], "--queue-size", 3, workers=0, rigged=True) as server, ExitStack() as stack:
+        connections = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(10)]
+        files, process = (
+            [stack.enter_context(each.makefile("rb")) for each in connections],
+            psutil.Process(server.process.pid),
+        )
+        for connection, file in zip(connections, files, strict=True):
+            connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+            assert read_reply(file)[0] == 200
+        for request, status in (posting(target="/detect?nms=9"), 400), (posting(body=b""), 400), (posting(), 200):
+            process.suspend()
+            until(lambda: process.status() == psutil.STATUS_STOPPED)
+            for connection in connections:
+                connection.sendall(request)
+            process.resume()
+            assert sorted(read_reply(file)[0] for file in files) == [status] * 3 + [429] * 7
+            until(lambda: server.metric("queue_depth") == server.metric("request_bytes") == 0)
+        assert server.journal.count("handled") == 9
 
 
 def test_a_bad_request_in_a_batch_fails_alone(server):

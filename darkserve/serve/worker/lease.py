@@ -46,11 +46,18 @@ class RequestLease:
             self._bytes -= size
 
     def join_queue(self, queue: int) -> bool:
-        """False if it is full."""
+        """In place of any other. False if it is full."""
         with accounts:
-            if joined := self._shared.queues.take(self._worker, 1, self._shared.settings.queue_size, queue):
-                self._queue = queue
-        return joined
+            if queue != self._queue:
+                self._leave_queue()
+                if self._shared.queues.take(self._worker, 1, self._shared.settings.queue_size, queue):
+                    self._queue = queue
+            return queue == self._queue
+
+    def _leave_queue(self) -> None:
+        if self._queue is not None:
+            self._shared.queues.give_back(self._worker, 1, self._queue)
+            self._queue = None
 
     def block(self, shape: tuple[int, ...]) -> np.ndarray:
         """An array that the engines can read, in place of any earlier one."""
@@ -95,8 +102,7 @@ class RequestLease:
             if not self._holders:
                 self._free_block()
                 self.give_back(self._bytes)
-                if self._queue is not None:
-                    self._shared.queues.give_back(self._worker, 1, self._queue)
+                self._leave_queue()
 
     def __enter__(self) -> Self:
         return self
