@@ -1,6 +1,7 @@
 """The one thing that happens below ASGI: an overload's 429s, which cost far more CPU time in the application."""
 
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -26,9 +27,11 @@ class FastRefusal(Connection):
         """A request that came whole takes its place now. Else all that are read before its handler runs would pass."""
         super().on_message_complete()
         model, self._passed = self._passed, None
-        if model and (lease := self._gateway.lease()).join_queue(model.queue):
-            self.scope["lease"] = lease  # type: ignore[typeddict-unknown-key]
-            self.loop.call_soon(lease.release)  # the handler holds it by then
+        if model:
+            with suppress(OverloadedError):  # another worker has taken the place, so the handler refuses it
+                self._gateway.admit(model, lease := self._gateway.lease())
+                self.scope["lease"] = lease  # type: ignore[typeddict-unknown-key]
+                self.loop.call_soon(lease.release)  # the handler holds it by then
 
     def answer_at_once(self) -> bytes | None:
         started, (path, _, query) = time.monotonic(), self.url.partition(b"?")

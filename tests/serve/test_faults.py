@@ -148,8 +148,9 @@ def test_two_devices_share_the_load_and_one_outlives_the_other(detector_cfg):
     with Server(detector_cfg, "--device", "cuda:0,1", workers=1, rigged=True) as server:
         assert server.get("/readyz").json()["device"] == "cuda:0,cuda:1"
         with server.stalled(executors=2) as futures:
-            pass
-        assert sorted(future.result().json()["device"] for future in futures) == ["cuda:0", "cuda:1"]
+            futures += [server.detect_soon() for _ in range(2)]
+            server.wait_until_queued(4)
+        assert sorted(future.result().json()["device"] for future in futures) == ["cuda:0"] * 2 + ["cuda:1"] * 2
         os.kill(server.engines[0], signal.SIGKILL)
         server.wait_for_log("starts again")
         assert [labels(server.detect()) for _ in range(5)] == [["red"]] * 5

@@ -120,10 +120,8 @@ def test_of_requests_that_come_together_only_those_with_a_place_reach_the_handle
     """The others would cost a busy worker three times as much. Bad requests give their places back."""
     with Server(models[0], "--queue-size", 3, workers=0, rigged=True) as server, ExitStack() as stack:
         connections = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(10)]
-        files, process = (
-            [stack.enter_context(each.makefile("rb")) for each in connections],
-            psutil.Process(server.process.pid),
-        )
+        files = [stack.enter_context(each.makefile("rb")) for each in connections]
+        process = psutil.Process(server.process.pid)
         for connection, file in zip(connections, files, strict=True):
             connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
             assert read_reply(file)[0] == 200

@@ -104,7 +104,7 @@ class Gateway:
         return self._best_engine().models
 
     def _best_engine(self) -> EngineClient:
-        for engine in self._engines:  # quicker than a generator, and each request asks five times
+        for engine in self._engines:  # quicker than a generator, and each request asks several times
             if engine.ready:
                 return engine
         return self._engines[0]
