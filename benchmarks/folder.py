@@ -34,7 +34,7 @@ def write_photo(path: Path) -> None:
 
 def write_inputs(photo: Path, count: int, video: bool) -> Path:
     if video:
-        from darkserve.media.encoding import VideoWriter, to_yuv
+        from darkserve.media.video.encoding import VideoWriter, to_yuv
 
         with photo.with_suffix(".mp4").open("wb") as file:
             writer, pixels = VideoWriter(file), bench_pixels(photo, 3)

@@ -20,7 +20,7 @@ from darkserve.formats.loader import open_runner
 from darkserve.formats.text import one_read
 from darkserve.media.drawing import draw
 from darkserve.media.inputs import find_inputs, is_video
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, DetectOptions, parse_count, parse_decode, parse_rate
 from darkserve.results import Detections
 from darkserve.runtime.pictures import PictureResult

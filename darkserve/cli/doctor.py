@@ -67,7 +67,7 @@ def _cache() -> Line:
 def _through_video(picture: Image.Image) -> np.ndarray:
     import av
 
-    from darkserve.media.video import read_frames
+    from darkserve.media.video.files import read_frames
 
     with tempfile.TemporaryDirectory() as folder:
         with av.open(path := Path(folder, "clip.mp4"), "w") as container:

@@ -78,7 +78,7 @@ def _suffix(source: str) -> str:
 
 
 def _drawn_frame(get_pixels: Callable[[], np.ndarray], found: Detections) -> Any:
-    from darkserve.media.encoding import to_yuv
+    from darkserve.media.video.encoding import to_yuv
 
     draw_on(pixels := get_pixels(), found)
     return to_yuv(pixels)
@@ -88,7 +88,7 @@ class _Video:
     """A file, and the thread that encodes it."""
 
     def __init__(self, output: Output, pixel_aspect: Fraction, live: bool, side_by_side: int) -> None:
-        from darkserve.media.encoding import VideoWriter
+        from darkserve.media.video.encoding import VideoWriter
 
         # A recording cannot be made again, so a kill or a full disk should leave what there is of it.
         self._target = GrowingFile(output, in_place=live and not output.path.exists())

@@ -61,7 +61,7 @@ def _count_pictures(inputs: Inputs, fps: float | None) -> int | None:
     if not videos:
         return len(inputs.files)
     try:
-        from darkserve.media.video import count_frames
+        from darkserve.media.video.files import count_frames
     except OptionError:  # each video is reported when its turn comes
         return None
     counts = [count_frames(name) for name in videos]

@@ -14,16 +14,15 @@ from pathlib import Path
 from typing import cast
 
 from darkserve.errors import OptionError
-from darkserve.media.addresses import SCHEMES, camera_name, is_stream, without_password
 from darkserve.media.image import SUFFIXES as IMAGE_SUFFIXES
 from darkserve.media.signature import is_drawing
+from darkserve.media.video.addresses import SCHEMES, STDIN, camera_name, is_stream, without_password
 
 VIDEO_SUFFIXES = frozenset(
     ".mp4 .m4v .mov .3gp .3g2 .mkv .webm .avi .wmv .asf .flv .f4v .ogv .mxf .mpg .mpeg .vob .ts .mts .m2ts "  # noqa: SIM905
     ".qt .lrv .dav .dv .divx .tod .rm .rmvb .nut .ivf .y4m "
     ".avc .m1v .h264 .264 .h265 .265 .hevc .m2v .mjpeg .mjpg".split()
 )
-STDIN = "-"
 _MOST_KINDS = 5
 _HEAD_BYTES = 4096
 # No list holds these control codes, unless it is UTF-16. Y4M's pixels may hold none.

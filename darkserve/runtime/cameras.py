@@ -13,12 +13,12 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.system.resources import usable_cores
 
 if TYPE_CHECKING:  # they need PyAV
-    from darkserve.media.frames import VideoFrame
-    from darkserve.media.live import Camera
+    from darkserve.media.video.camera import Camera
+    from darkserve.media.video.frames import VideoFrame
 
 T = TypeVar("T")
 

@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 from darkserve.engines.choose import gpu_index
 from darkserve.engines.engine import Jpeg
 from darkserve.errors import DarkserveError, ImageError, OptionError
-from darkserve.media.addresses import without_password
 from darkserve.media.decode import naming
 from darkserve.media.inputs import STDIN, Inputs, is_video
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.addresses import without_password
+from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
 from darkserve.runtime.cameras import FairSemaphore, run_cameras, unless_all_fail
 from darkserve.runtime.local import LocalScheduler
@@ -33,8 +33,8 @@ from darkserve.runtime.scheduler import GPU_EXECUTORS, Request
 from darkserve.system.resources import usable_cores
 
 if TYPE_CHECKING:
-    from darkserve.media.frames import VideoFrame
-    from darkserve.media.gpu_decoding import GpuDecoding
+    from darkserve.media.video.frames import VideoFrame
+    from darkserve.media.video.gpu_decoding import GpuDecoding
 
 HELD_BYTES = 32 << 20  # of pixels, by one thread: large photos are submitted a few at a time
 JPEG_ENDINGS = (".jpg", ".jpeg")
@@ -122,7 +122,7 @@ class Pipeline(Generic[R, T]):
         self.statuses = self.statuses or statuses_of(inputs)
         if self.statuses and self._on_gpu and self.decode != "cpu":
             with suppress(OptionError):  # with no PyAV, each video is reported when its turn comes
-                from darkserve.media.gpu_decoding import GpuDecoding
+                from darkserve.media.video.gpu_decoding import GpuDecoding
 
                 self._gpu_decoding = GpuDecoding(gpu_index(self.runner.engine.device), self.decode == "gpu", shards)
         self._pool = ThreadPoolExecutor(self.threads, "pictures")
@@ -164,7 +164,7 @@ class Pipeline(Generic[R, T]):
         size = 1 if name == STDIN else self._chunk_size  # a pipe may be live, and take long to fill a chunk
         chunk: list[Picture | Skipped] = []
         try:
-            from darkserve.media.video import read_frames
+            from darkserve.media.video.files import read_frames
 
             head = inputs.stdin_head * (name == STDIN)
             for frame in read_frames(name, self.fps, status, side_by_side, head, self._gpu_decoding):
@@ -179,7 +179,7 @@ class Pipeline(Generic[R, T]):
 
     def streams(self, inputs: Inputs, indices: Sequence[int]) -> Generator[list[T | Skipped], None, None]:
         """Of those inputs, without end. While nothing comes, it gives empty lists."""
-        from darkserve.media.live import Camera
+        from darkserve.media.video.camera import Camera
 
         statuses, finishers = [self.statuses[index] for index in indices], [*map(self._frame_finisher, indices)]
         # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.

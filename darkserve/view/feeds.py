@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.view.snapshot import Snapshot
 
 MOST_WAITING_BYTES = 8 << 20  # of lines, for one reader; past that it loses the oldest

@@ -18,7 +18,7 @@ import numpy as np
 from darkserve.api.app import http_server
 from darkserve.api.connection import Connection
 from darkserve.errors import OptionError
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.options import refusal
 from darkserve.results import Detections
 from darkserve.serve.launch import url_of

@@ -4,7 +4,7 @@ import pytest
 
 import darkserve
 from benchmarks.camera_rig import write_clip
-from darkserve.media import live
+from darkserve.media.video import camera as live
 from darkserve.runtime import cameras
 from tests.cli.running import on_cpu
 from tests.networks import scene

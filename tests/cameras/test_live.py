@@ -15,10 +15,11 @@ import pytest
 
 from benchmarks.camera_rig import write_clip
 from darkserve import ImageError
-from darkserve.media import decoder, live
-from darkserve.media.addresses import camera_name, for_ffmpeg, is_ambiguous, without_password
 from darkserve.media.inputs import find_inputs
-from darkserve.media.status import SourceStatus
+from darkserve.media.video import camera as live
+from darkserve.media.video import decoder
+from darkserve.media.video.addresses import camera_name, for_ffmpeg, is_ambiguous, without_password
+from darkserve.media.video.status import SourceStatus
 from tests.cameras.streams import PART, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve
 from tests.networks import encoded, scene

@@ -17,9 +17,9 @@ import pytest
 
 from benchmarks.camera_rig import Publisher, RtspServer
 from darkserve import ImageError
-from darkserve.media import live
-from darkserve.media.ffmpeg import open_input
-from darkserve.media.status import SourceStatus
+from darkserve.media.video import camera as live
+from darkserve.media.video.ffmpeg import open_input
+from darkserve.media.video.status import SourceStatus
 from darkserve.system.heap import trim_heap
 from tests.cameras.streams import until, wait_for
 from tests.cli.running import COMMAND, labels

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import darkserve as api
-from darkserve.media.video import read_frames
+from darkserve.media.video.files import read_frames
 from tests.cli.running import darkserve, json_lines, labels, on_cpu, write_scene, write_video
 from tests.networks import LABELS, scene
 
@@ -76,7 +76,7 @@ def test_bad_videos_are_reported_and_the_rest_is_done(detect, tmp_path):
 
 
 def test_any_fault_in_reading_a_file_is_reported(detect, tmp_path, monkeypatch):
-    monkeypatch.setattr("darkserve.media.video.open_input", lambda *_: 1 / 0)
+    monkeypatch.setattr("darkserve.media.video.files.open_input", lambda *_: 1 / 0)
     done = darkserve(*detect, write_video(tmp_path / "a.mp4", moving(1)), write_scene(tmp_path / "a.png"), status=2)
     assert "a.mp4: cannot read this video: ZeroDivisionError" in done.stderr
     assert "a.png: 1 object" in done.stdout

@@ -21,11 +21,12 @@ from darkserve.engines.cuda import open_engine
 from darkserve.engines.engine import DevicePixels, Frame, Placement, decoded
 from darkserve.engines.resize import resize
 from darkserve.graph import ops
-from darkserve.media import gpu_decoding, live
-from darkserve.media.decoder import Decoder
 from darkserve.media.inputs import Inputs
-from darkserve.media.status import SourceStatus
-from darkserve.media.video import read_frames
+from darkserve.media.video import camera as live
+from darkserve.media.video import gpu_decoding
+from darkserve.media.video.decoder import Decoder
+from darkserve.media.video.files import read_frames
+from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.sharding import pipeline as sharding
 from darkserve.runtime.streaming import MOST_ON_DEVICE
 from tests.cameras.streams import http_server, mjpeg_camera, until, wait_for

@@ -12,7 +12,7 @@ from PIL import Image
 
 from darkserve import ImageError
 from darkserve.media.inputs import is_video
-from darkserve.media.video import read_frames
+from darkserve.media.video.files import read_frames
 from tests.cli.running import darkserve, on_cpu
 from tests.networks import encoded, scene
 
@@ -211,7 +211,7 @@ def test_h265_that_starts_between_key_frames_is_no_damage(tmp_path, monkeypatch,
     def prepare(stream):
         stream.codec_context.options["x265-params"] += f":open-gop={open_gop}:bframes=3:b-adapt=0:scenecut=0"
 
-    monkeypatch.setattr("darkserve.media.video.thread_share", lambda *_: 4)
+    monkeypatch.setattr("darkserve.media.video.files.thread_share", lambda *_: 4)
     data = write(path := tmp_path / "a.ts", codec="libx265", prepare=prepare).read_bytes()
     path.write_bytes(data[len(data) // 188 // 10 * 188 :])
     assert len(read(path)) == COUNT - 10

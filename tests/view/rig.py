@@ -15,7 +15,7 @@ from PIL import Image
 
 import darkserve
 from darkserve.media.drawing import class_colour
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.view import LiveView
 from tests.cameras.streams import mjpeg_camera
 from tests.cli.running import COMMAND

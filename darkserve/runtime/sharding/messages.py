@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from darkserve.engines.engine import Precision
 from darkserve.graph.graph import Graph
 from darkserve.media.inputs import Inputs
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.status import SourceStatus
 from darkserve.options import Decode, DetectOptions
 from darkserve.runtime.labels import Labels
 

@@ -5,8 +5,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from darkserve.media.ffmpeg import av, thread_share
 from darkserve.media.signature import DRAWING
+from darkserve.media.video.ffmpeg import av, thread_share
 
 _TICK = Fraction(1, 90000)
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M. Players take a large video that names no matrix for BT.709.

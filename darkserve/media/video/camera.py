@@ -15,13 +15,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from darkserve.errors import ImageError
-from darkserve.media.addresses import for_ffmpeg, is_ambiguous, webcam_device, without_password
-from darkserve.media.decoder import Decoder
-from darkserve.media.ffmpeg import av, explain, open_input, thread_share
-from darkserve.media.frames import VideoFrame
-from darkserve.media.gpu_decoding import GpuDecoding
-from darkserve.media.status import SourceStatus
-from darkserve.media.video import RateLimit
+from darkserve.media.video.addresses import for_ffmpeg, is_ambiguous, webcam_device, without_password
+from darkserve.media.video.decoder import Decoder
+from darkserve.media.video.ffmpeg import av, explain, open_input, thread_share
+from darkserve.media.video.files import RateLimit
+from darkserve.media.video.frames import VideoFrame
+from darkserve.media.video.gpu_decoding import GpuDecoding
+from darkserve.media.video.status import SourceStatus
 
 log = logging.getLogger(__name__)
 

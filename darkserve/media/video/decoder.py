@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from darkserve.errors import DeviceError, ImageError
-from darkserve.media.ffmpeg import av, explain
-from darkserve.media.frames import Orientation, VideoFrame, device_pixels, host_pixels, stays_on_device
-from darkserve.media.gpu_decoding import GpuDecoding
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.ffmpeg import av, explain
+from darkserve.media.video.frames import Orientation, VideoFrame, device_pixels, host_pixels, stays_on_device
+from darkserve.media.video.gpu_decoding import GpuDecoding
+from darkserve.media.video.status import SourceStatus
 
 _WEBM_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha
 _MOST_KEPT_PACKETS = 1000

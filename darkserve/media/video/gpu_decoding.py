@@ -7,7 +7,7 @@ from typing import Any
 
 from darkserve.engines import cuda
 from darkserve.errors import ImageError
-from darkserve.media.ffmpeg import av
+from darkserve.media.video.ffmpeg import av
 
 log = logging.getLogger(__name__)
 

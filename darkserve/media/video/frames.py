@@ -11,7 +11,7 @@ from darkserve.engines.engine import Chroma, ColourMatrix, DevicePixels
 from darkserve.errors import ImageTooLargeError
 from darkserve.media import MAX_PIXELS
 from darkserve.media.alpha import on_white
-from darkserve.media.ffmpeg import av
+from darkserve.media.video.ffmpeg import av
 
 _SAMPLE_BYTES = {"nv12": 1, "p010le": 2}
 _FULL_RANGE = 2  # FFmpeg's AVCOL_RANGE_JPEG

@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
+STDIN = "-"
 
 _SECRETS = r"(?i)(?<![a-z0-9])(password|passwd|pass|passw|pwd|pw|loginpas|token|secret|key|apikey|auth|sign)=[^&;]*"
 _HOST = r"(?:\[[^]/]*\]|[\w.-]+)(?::\d+)?(?:/|$)"

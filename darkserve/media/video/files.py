@@ -10,14 +10,14 @@ from itertools import pairwise
 from pathlib import Path
 
 from darkserve.errors import ImageError
-from darkserve.media.containers import first_bad_byte
-from darkserve.media.decoder import Decoder
-from darkserve.media.ffmpeg import av, explain, open_input, thread_share
-from darkserve.media.frames import VideoFrame
-from darkserve.media.gpu_decoding import GpuDecoding
-from darkserve.media.inputs import STDIN
 from darkserve.media.jpeg_scans import ZERO_RUN, decode_whole
-from darkserve.media.status import SourceStatus
+from darkserve.media.video.addresses import STDIN
+from darkserve.media.video.containers import first_bad_byte
+from darkserve.media.video.decoder import Decoder
+from darkserve.media.video.ffmpeg import av, explain, open_input, thread_share
+from darkserve.media.video.frames import VideoFrame
+from darkserve.media.video.gpu_decoding import GpuDecoding
+from darkserve.media.video.status import SourceStatus
 from darkserve.media.zero_fill import SECTOR, frame_has_hole
 
 # They code no long runs of zeros.
