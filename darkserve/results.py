@@ -52,6 +52,7 @@ class Result(ABC, Generic[Row]):
     model_version: str
     device: str
     precision: str  # fp32 where fp16 overflowed and the image was run again
+    warnings: tuple[str, ...] = ()  # about the image, such as that only its first frame ran
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -92,6 +93,7 @@ class Result(ABC, Generic[Row]):
             "width": self.image_size[0],
             "height": self.image_size[1],
             **self._reply(rows),
+            **({"warnings": list(self.warnings)} if self.warnings else {}),
         }
 
     def __repr__(self) -> str:

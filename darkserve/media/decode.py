@@ -1,6 +1,7 @@
 """The one way from an image, in any form, to pixels. It chooses the decoder: the GPU's, libjpeg-turbo or Pillow."""
 
 import io
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,8 +15,10 @@ from PIL import Image
 from darkserve.engines.engine import DevicePixels, Engine, Jpeg, Pixels, decoded
 from darkserve.errors import ImageError
 from darkserve.media import MAX_PIXELS
-from darkserve.media.image import array_pixels, check_size, header_size, image_pixels, size_of
+from darkserve.media.image import Warn, array_pixels, check_size, header_size, image_pixels, size_of
 from darkserve.media.jpeg import device_layout, plain_jpeg_size
+
+log = logging.getLogger(__name__)
 
 _START_OF_JPEG = b"\xff\xd8"
 _READ_WHOLE_BYTES = 32 << 20  # of a larger file, the header is checked before the rest is read
@@ -39,11 +42,19 @@ def decode(
     *,
     bgr: bool = ...,
     allocate: Allocate | None = ...,
+    warnings: list[str] | None = ...,
 ) -> np.ndarray: ...
 
 
 @overload
-def decode(source: ImageSource | DevicePixels, channels: int, *, bgr: bool = ..., engine: Engine | None) -> Pixels: ...
+def decode(
+    source: ImageSource | DevicePixels,
+    channels: int,
+    *,
+    bgr: bool = ...,
+    engine: Engine | None,
+    warnings: list[str] | None = ...,
+) -> Pixels: ...
 
 
 def decode(
@@ -54,6 +65,7 @@ def decode(
     bgr: bool = False,
     allocate: Allocate | None = None,
     engine: Engine | None = None,
+    warnings: list[str] | None = None,
 ) -> Pixels:
     """(H, W, channels) uint8, upright. A file over `max_pixels` is refused before it is decoded.
 
@@ -61,11 +73,13 @@ def decode(
     allocate: gives the memory for the pixels of a file in memory. It is asked before decoding, and again if the image
         then turns out to lie on its side.
     engine: what will run the pixels. A JPEG that it can decode is left to it, and an array on a GPU stays there.
+    warnings: gains what is logged about this image, such as that only its first frame is read.
     """
+    warn = partial(_warn, source, warnings)
     if isinstance(source, str | os.PathLike):
-        return _decode_path(source, channels, max_pixels, engine)
+        return _decode_path(source, channels, max_pixels, engine, warn)
     if isinstance(source, Image.Image):
-        return image_pixels(source, channels, max_pixels)
+        return image_pixels(source, channels, max_pixels, warn)
     if isinstance(source, np.ndarray):
         return array_pixels(source, channels, max_pixels, bgr)
     if isinstance(source, DevicePixels):
@@ -74,7 +88,14 @@ def decode(
     if hasattr(source, "__dlpack_device__"):
         return _decode_dlpack(source, channels, max_pixels, bgr, engine)
     data = bytes(source) if isinstance(source, _Bytes) else _read(source)
-    return _decode_bytes(data, channels, max_pixels, engine, allocate)
+    return _decode_bytes(data, channels, max_pixels, engine, warn, allocate)
+
+
+def _warn(source: object, warnings: list[str] | None, text: str) -> None:
+    prefix = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+    log.warning("%s%s", prefix, text)
+    if warnings is not None:
+        warnings.append(text)
 
 
 def for_device(data: bytes, max_pixels: int) -> Jpeg | None:
@@ -97,14 +118,16 @@ def naming(source: object, error: Exception) -> str:
     return f"{source}: {str(error).removeprefix(f'{source}: ')}"
 
 
-def _decode_path(path: str | os.PathLike[str], channels: int, max_pixels: int, engine: Engine | None) -> Pixels:
+def _decode_path(
+    path: str | os.PathLike[str], channels: int, max_pixels: int, engine: Engine | None, warn: Warn
+) -> Pixels:
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is slow beside a GPU)
             if not 0 < (size := os.fstat(file.fileno()).st_size) <= _READ_WHOLE_BYTES:
-                return image_pixels(io.BufferedReader(file), channels, max_pixels, f"{path}: ")
+                return image_pixels(io.BufferedReader(file), channels, max_pixels, warn)
             data = file.read(size)
             data += file.readall() if len(data) < size else b""
-        return _decode_bytes(data, channels, max_pixels, engine, log_prefix=f"{path}: ")
+        return _decode_bytes(data, channels, max_pixels, engine, warn)
     except (OSError, ValueError) as error:
         raise ImageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     except ImageError as error:
@@ -116,8 +139,8 @@ def _decode_bytes(
     channels: int,
     max_pixels: int,
     engine: Engine | None,
+    warn: Warn,
     allocate: Allocate | None = None,
-    log_prefix: str = "",
 ) -> Pixels:
     if channels == 3 and data.startswith(_START_OF_JPEG):
         if engine and engine.decodes_jpeg() and (jpeg := for_device(data, max_pixels)):
@@ -129,7 +152,7 @@ def _decode_bytes(
                 return pixels
     if allocate:
         allocate((*header_size(io.BytesIO(data), max_pixels)[::-1], channels))
-    pixels = image_pixels(io.BytesIO(data), channels, max_pixels, log_prefix)
+    pixels = image_pixels(io.BytesIO(data), channels, max_pixels, warn)
     if not allocate:
         return pixels
     block = allocate(pixels.shape)

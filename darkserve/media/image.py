@@ -1,6 +1,6 @@
 """The general decoder, Pillow: any file, PIL image or array becomes upright 8-bit pixels."""
 
-import logging
+from collections.abc import Callable
 from functools import cache
 from typing import BinaryIO
 
@@ -12,12 +12,11 @@ from darkserve.engines.engine import Pixels
 from darkserve.errors import DarkserveError, ImageError, ImageTooLargeError
 from darkserve.media.alpha import on_white
 from darkserve.media.depth import eight_bits
-from darkserve.media.jpeg_scans import decode_whole
+from darkserve.media.jpeg_scans import decode_whole, has_more_frames
 from darkserve.media.zero_fill import is_zero_filled
 
-log = logging.getLogger(__name__)
-
 Size = tuple[int, int]  # width, height
+Warn = Callable[[str], object]  # takes each warning about an image
 
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .apng .webp .avif .heic .heif .hif .tif .tiff .bmp .gif "  # noqa: SIM905
@@ -27,6 +26,7 @@ SUFFIXES = frozenset(
 # Pillow knows dozens more, some of which it hands to other programs. JPEG includes MPO, and PPM includes PGM and PBM.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+_FIRST_ONLY = "The file has several pages or frames, and only the first is read"
 _REDUCED_OR_MASK = 0b101
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _UPRIGHT = {
@@ -90,7 +90,7 @@ def check_size(size: Size, max_pixels: int) -> None:
         raise ImageTooLargeError(f"The image is {width}x{height}, more than the limit of {max_pixels:,} pixels")
 
 
-def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int, log_prefix: str = "") -> np.ndarray:
+def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int, warn: Warn) -> np.ndarray:
     image = source if isinstance(source, Image.Image) else _open(source, max_pixels)
     check_size(image.size, max_pixels)
     try:
@@ -99,7 +99,10 @@ def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int,
             raise ImageError("The image is cut off or damaged: a part of its data is zeros")
         if file and _is_full_jpeg(image) and not ImageFile.LOAD_TRUNCATED_IMAGES:
             file.seek(0)
-            pixels = decode_whole(file.read(), max_pixels)
+            data = file.read()
+            pixels = decode_whole(data, max_pixels)
+            if image is not source and has_more_frames(data):
+                warn(_FIRST_ONLY)
             if channels == 3 and _turn_upright(image) is None:
                 return pixels
             loaded, warning = Image.fromarray(pixels), None
@@ -113,9 +116,9 @@ def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int,
     except Exception as error:  # Pillow's decoders raise a dozen types
         raise _damaged(error) from error
     if warning:
-        log.warning("%s%s", log_prefix, warning)
+        warn(warning)
     if image is not source and _has_more_pictures(image):
-        log.warning("%sThe file has several pages or frames, and only the first is read", log_prefix)
+        warn(_FIRST_ONLY)
     return pixels
 
 

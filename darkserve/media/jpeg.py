@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from darkserve.errors import ImageError
 from darkserve.media.image import Size
-from darkserve.media.jpeg_scans import END_OF_IMAGE, ZERO_RUN, has_every_scan
+from darkserve.media.jpeg_scans import END_OF_IMAGE, ZERO_RUN, has_every_scan, has_more_frames
 
 LARGEST_FOR_DEVICE = 20_000_000  # pixels; more would not fit a staging buffer
 SHORTEST_FOR_DEVICE = 16  # on a side of a few pixels, the decoders widen the colour planes differently
@@ -28,7 +28,9 @@ class _Header(NamedTuple):
 
 
 def _read_header(data: bytes) -> _Header | None:
-    """None for any file but a JPEG in the usual colours."""
+    """None for any file but a JPEG of one frame, in the usual colours."""
+    if has_more_frames(data):  # the general decoder warns of them
+        return None
     with suppress(Exception):  # the general decoder names what is wrong
         height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
         markers: set[int] = set()

@@ -68,6 +68,23 @@ def has_every_scan(data: bytes) -> bool:
     return _cover_the_picture(list(_segments(data)))
 
 
+def has_more_frames(data: bytes) -> bool:
+    """Whether another picture of the same size follows the first, as in an MJPEG file.
+
+    The previews and gain maps that a multi-picture (MPF) segment declares are not frames.
+    """
+    found = _MARKER.search(data, 2)
+    for _ in range(_MOST_SEGMENTS):
+        if not found or data.startswith(b"MPF\0", found.start() + 4):
+            return False
+        start = found.start()
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        if found[0][1] in _FRAMES:
+            return data.find(data[start:end], end) >= 0
+        found = _MARKER.search(data, end)
+    return False
+
+
 def _decode(data: bytes) -> tuple[np.ndarray | None, str]:
     try:
         if simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK"):  # only Pillow knows when these are inverted

@@ -33,7 +33,9 @@ class LocalScheduler:
     ) -> Request:
         """Decodes on the caller's thread, or leaves a JPEG to the GPU. Tiles are cut from pixels on the host."""
         engine = None if on_host or getattr(options, "tile", None) else self._runner.engine
-        return Request(decode(image, self._runner.channels, bgr=bgr, engine=engine), options)
+        warnings: list[str] = []
+        pixels = decode(image, self._runner.channels, bgr=bgr, engine=engine, warnings=warnings)
+        return Request(pixels, options, warnings=warnings)
 
     def run(self, requests: Sequence[Request], batch_interval: float = 0) -> None:
         """Returns once each has its `outcome`: a result, or the error that it alone met.

@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from darkserve.engines.engine import Pixels
@@ -33,6 +33,7 @@ class Request:
     options: DetectOptions | ClassifyOptions
     model: str = ""
     alone: bool = False  # no other batch may run beside it
+    warnings: Sequence[str] = ()  # from decoding; they go into the result
     outcome: Result | Exception | None = None
     started: float = 0.0  # time.monotonic(), as its first batch began
     finished: float = 0.0
@@ -145,7 +146,10 @@ class Scheduler:
                 request.outputs += own
         results, finished = self._halving(runner.results, [done for _, done in complete]), time.monotonic()
         for (request, _), result in zip(complete, results, strict=True):
-            request.finished, request.outcome = finished, result
+            if request.warnings and isinstance(result, Result):
+                result = replace(result, warnings=tuple(request.warnings))
+            request.finished = finished
+            request.outcome = result
 
     def finish(self, batch: Batch) -> list[Request]:
         """Ends a batch, and gives its requests that have an outcome. The others go back to the head of their queue."""

@@ -94,7 +94,7 @@ def test_jpegs_give_the_pixels_that_pillow_reads(runner, tmp_path):
     inputs = Inputs([*files, os.fspath(tmp_path / "cut.jpg")])
     *whole, cut = chain(*pipeline.Pipeline(runner, runner.defaults, lambda answer: answer.pixels).run(inputs))
     for pixels, name in zip(whole, files, strict=True):
-        np.testing.assert_array_equal(pixels, image_pixels(io.BytesIO(Path(name).read_bytes()), 3, 10**6))
+        np.testing.assert_array_equal(pixels, image_pixels(io.BytesIO(Path(name).read_bytes()), 3, 10**6, print))
     assert "cut off" in cut.why
 
 

@@ -237,3 +237,17 @@ def test_install_serves_darknet_files_and_leaves_the_rest_to_opencv(detector_cfg
     onnx.write_bytes(export_onnx(load(classifier_cfg)._runner.graph).SerializeToString())
     assert isinstance(cv2.dnn.readNet(str(onnx)), cv2.dnn.Net)
     assert type(cv2.dnn.DetectionModel(str(onnx))) is type(cv2.dnn_DetectionModel(cv2.dnn.readNet(str(onnx)))) is theirs
+
+
+def test_a_umat_gives_what_its_array_does(cv2, detector_cfg):
+    net = read(detector_cfg)
+    model = dnn.DetectionModel(net).setInputScale(1 / 255)
+    frame = np.array(scene())
+    expected = model.detect(frame, 0.1)
+    assert len(expected[0])
+    np.testing.assert_equal(model.detect(cv2.UMat(frame), 0.1), expected)
+    np.testing.assert_equal(model.predict(cv2.UMat(frame)), model.predict(frame))
+    blob = cv2.dnn.blobFromImage(frame, 1 / 255, (64, 64))
+    np.testing.assert_array_equal(forward(net, cv2.UMat(blob)), forward(net, blob))
+    with pytest.raises(ImageError, match="empty"):
+        model.detect(cv2.UMat())

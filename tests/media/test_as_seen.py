@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import darkserve
-from darkserve.media.decode import decode
+from darkserve.media.decode import decode, for_device
 from darkserve.media.drawing import draw
 from tests.networks import encoded
 
@@ -156,9 +156,32 @@ def test_later_pages_get_a_warning(format, caplog):
     assert "only the first is read" in caplog.text
 
 
+@pytest.mark.parametrize("between", [b"", b"\r\n--frame\r\nContent-Type: image/jpeg\r\n\r\n"])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_the_later_frames_of_mjpeg_get_a_warning(between, progressive):
+    first = encoded(COLOUR, "JPEG", progressive=progressive)
+    data = first + between + encoded(255 - COLOUR, "JPEG", progressive=progressive)
+    warnings = []
+    np.testing.assert_array_equal(decode(data, warnings=warnings), decode(first, warnings=warnings))
+    assert warnings == ["The file has several pages or frames, and only the first is read"]
+    assert not for_device(data, 10**8)
+
+
+def test_a_result_carries_the_warnings_of_its_own_image(detector_cfg):
+    animated = encoded(COLOUR, "GIF", save_all=True, append_images=[Image.fromarray(255 - COLOUR)])
+    images = [animated, encoded(COLOUR), png(at_depth(GREY, 12))]
+    first, plain, dark = darkserve.load(detector_cfg, device="cpu").detect_batch(images)
+    assert first.to_dict()["warnings"] == ["The file has several pages or frames, and only the first is read"]
+    assert first[:0].warnings == first.warnings
+    assert "warnings" not in plain.to_dict()
+    assert "no value above 4095" in dark.warnings[0]
+
+
 def test_a_preview_is_no_page(caplog):
     preview = Image.fromarray(COLOUR).reduce(2)
     decode(encoded(COLOUR, "MPO", save_all=True, append_images=[preview]))
+    decode(encoded(COLOUR, "MPO", save_all=True, append_images=[Image.fromarray(COLOUR)]))
+    decode(encoded(COLOUR, "JPEG", comment=encoded(COLOUR, "JPEG")) + encoded(preview, "JPEG"))
     preview = preview.copy()
     preview.encoderinfo = {"tiffinfo": {254: 1}}
     decode(encoded(COLOUR, "TIFF", save_all=True, append_images=[preview]))

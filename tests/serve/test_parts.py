@@ -229,7 +229,7 @@ def test_the_fast_decoder_gives_the_pixels_of_the_plain_one(name, channels):
     with RequestLease(shared, 0) as lease:
         pixels = lease.decode(data, channels)
         np.testing.assert_array_equal(
-            shared.arenas[0].array(lease.offset, pixels.shape), image_pixels(io.BytesIO(data), channels, 10**6)
+            shared.arenas[0].array(lease.offset, pixels.shape), image_pixels(io.BytesIO(data), channels, 10**6, print)
         )
         assert shared.memory.total() == pixels.nbytes
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from darkserve.compat.dnn.net import Net, per_channel
-from darkserve.compat.dnn.opencv import opencv
+from darkserve.compat.dnn.opencv import as_array, opencv
 from darkserve.compat.dnn.reading import darknet_files, readNetFromDarknet
 from darkserve.compat.rows import SCORES
 from darkserve.errors import ImageError, WrongTaskError
@@ -80,8 +80,9 @@ class DetectionModel:
         self._net.enableWinograd(useWinograd)
         return self
 
-    def predict(self, frame: np.ndarray) -> tuple[np.ndarray, ...]:
+    def predict(self, frame: Any) -> tuple[np.ndarray, ...]:
         """The outputs of `forward`, with no NMS."""
+        frame = as_array(frame)
         if not isinstance(frame, np.ndarray) or not frame.size:
             raise ImageError("The frame is empty or not an array. cv2.imread gives None for a file it cannot read.")
         size = self._net.input_shape[:0:-1] if self._size is None else self._size
@@ -90,10 +91,11 @@ class DetectionModel:
         self._net.setInput(blob)
         return self._net.outputs(self._names, nms=False)
 
-    def detect(self, frame: np.ndarray, confThreshold: float = 0.5, nmsThreshold: float = 0.0) -> tuple[Any, Any, Any]:
+    def detect(self, frame: Any, confThreshold: float = 0.5, nmsThreshold: float = 0.0) -> tuple[Any, Any, Any]:
         """Class ids, scores, and boxes as left, top, width and height; three empty tuples if there are none."""
         if not self._net.is_detector:
             raise WrongTaskError("This network has no detection head. Use predict")
+        frame = as_array(frame)
         rows = np.concatenate(self.predict(frame))
         rows = rows[rows[:, SCORES].max(axis=1) >= confThreshold]
         class_ids, scores = rows[:, SCORES].argmax(axis=1).astype(np.int32), rows[:, SCORES].max(axis=1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from darkserve.compat.dnn.layers import Layer, is_head, layers_of
+from darkserve.compat.dnn.opencv import as_array
 from darkserve.compat.rows import SCORES, head_rows, suppressed
 from darkserve.engines.choose import choose_device, choose_precision
 from darkserve.errors import ModelError, OptionError
@@ -100,9 +101,10 @@ class Net:
     def enableWinograd(self, useWinograd: bool) -> None:
         """The engines choose for themselves."""
 
-    def setInput(self, blob: np.ndarray, name: str = "", scalefactor: float = 1.0, mean: Any = 0.0) -> None:
-        """An (N, C, H, W) array, of any batch and any size that the network allows."""
-        blob, channels = np.asarray(blob), self.input_shape.channels
+    def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = 0.0) -> None:
+        """An (N, C, H, W) array or UMat, of any batch and any size that the network allows."""
+        blob = np.asarray(as_array(blob))
+        channels = self.input_shape.channels
         if blob.ndim != 4 or blob.shape[1] != channels or not blob.size or blob.dtype.kind not in "fu":
             raise OptionError(
                 f"setInput takes a blob of shape (N, {channels}, H, W), as blobFromImage gives, "
