@@ -3,13 +3,16 @@
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, Self, get_args
+from types import NoneType
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import core_schema
 
 from darkserve.errors import OptionError
 
@@ -27,13 +30,15 @@ def refusal(name: str, wanted: str, value: object) -> OptionError:
 def suggestion(word: str, among: Iterable[str]) -> str:
     """A question that ends a message, if `word` looks like a slip for one of `among`."""
     known = {candidate.lower(): candidate for candidate in among}
-    return "".join(f" Did you mean {known[match]!r}?" for match in get_close_matches(word[:100].lower(), known, 1))
+    matches = get_close_matches(word[:100].lower(), known, 1)
+    return f" Did you mean {known[matches[0]]!r}?" if matches else ""
 
 
 def parse_fraction(name: str, value: Any) -> float:
     if isinstance(value, str | Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
-            if 0 <= (number := float(value)) <= 1:
+            number = float(value)
+            if 0 <= number <= 1:
                 return number
     raise refusal(name, "a number from 0 to 1", value)
 
@@ -41,7 +46,8 @@ def parse_fraction(name: str, value: Any) -> float:
 def parse_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, str | Integral) and not isinstance(value, bool):
         with suppress(ValueError):
-            if (number := int(value)) >= least:
+            number = int(value)
+            if number >= least:
                 return min(number, _LARGEST_COUNT)
     raise refusal(name, f"a whole number, {least} or more", value)
 
@@ -53,8 +59,10 @@ def parse_rate(name: str, value: Any) -> float:
 
 
 def parse_switch(name: str, value: Any) -> bool:
-    if isinstance(value, str | Integral | np.bool_) and (word := str(value).strip().lower()) in _WORDS:
-        return _WORDS[word]
+    if isinstance(value, str | Integral | np.bool_):
+        word = str(value).strip().lower()
+        if word in _WORDS:
+            return _WORDS[word]
     raise refusal(name, "true or false", value)
 
 
@@ -66,9 +74,12 @@ def parse_decode(name: str, value: Any) -> Decode:
 
 def parse_size(value: Any) -> tuple[int, int]:
     """A network's (width, height), from a pair, `608x352`, or one number for a square."""
-    sides = value.lower().split("x") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    sides = value if isinstance(value, Iterable) else [value]
+    if isinstance(value, str):
+        sides = value.lower().split("x")
     with suppress(OptionError):
-        if len(lengths := [parse_count("size", side) for side in sides]) in (1, 2):
+        lengths = [parse_count("size", side) for side in sides]
+        if len(lengths) in (1, 2):
             return lengths[0], lengths[-1]
     raise refusal("size", "a width and a height, such as 608x352", value)
 
@@ -92,14 +103,28 @@ def _parse_tile(name: str, value: Any) -> int | str | None:
     raise refusal(name, f"auto, off, or a side of {LEAST_TILE} pixels or more", value)
 
 
-class Kind(NamedTuple):
-    """A type of option."""
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """A type of option, as pydantic metadata: how its value is checked, and how it is written outside Python."""
 
-    parse: Callable[[str, Any], Any]
+    parse: Callable[[str, Any], Any]  # raises OptionError, which pydantic lets through
     type: type  # of its flag
-    json_schema: dict[str, Any]
+    json_schema: dict[str, Any]  # of its HTTP field
     toml_types: tuple[Any, ...]
     wanted: str  # what a message about darkserve.toml asks for
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        optional = NoneType in get_args(source)
+
+        def validate(value: Any, info: core_schema.ValidationInfo) -> Any:
+            if value is None and optional:
+                return None
+            return self.parse(info.field_name or "", value)
+
+        return core_schema.with_info_plain_validator_function(validate)
+
+    def __get_pydantic_json_schema__(self, schema: core_schema.CoreSchema, handler: GetJsonSchemaHandler) -> Any:
+        return dict(self.json_schema)
 
 
 FRACTION = Kind(parse_fraction, float, {"type": "number", "minimum": 0, "maximum": 1}, (int, float), "a number")
@@ -109,53 +134,84 @@ _CLASSES = Kind(_parse_classes, str, {"type": "string"}, (list, str, int), "a li
 _TILE = Kind(_parse_tile, str, {"type": "string"}, (str, int), '"auto" or a number of pixels')
 
 
+@dataclass(frozen=True)
+class _NoneMeans:
+    """How help shows a default of None."""
+
+    text: str
+
+
 class Option(NamedTuple):
+    """What a flag, an HTTP field or a TOML key is made from."""
+
     kind: Kind
     help: str
     default: str  # as help shows it
 
 
-def _option(default: Any, kind: Kind, help: str, shown: str = "") -> Any:
-    return field(default=default, metadata={"option": Option(kind, help, shown or str(default).lower())})
+def _describe(field: FieldInfo) -> Option:
+    metadata = {type(item): item for item in field.metadata}
+    default = metadata[_NoneMeans].text if field.default is None else str(field.default).lower()
+    return Option(metadata[Kind], field.description or "", default)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Valid options. Each may be given as text, and is held as its own type."""
+class Options(BaseModel):
+    """Valid options, immutable and hashable. Each may be given as text, and is held as its own type."""
+
+    model_config = ConfigDict(frozen=True)
 
     @classmethod
-    @cache
-    def schema(cls) -> dict[str, Option]:
-        return {each.name: each.metadata["option"] for each in fields(cls)}
+    def describe(cls) -> dict[str, Option]:
+        return {name: _describe(field) for name, field in cls.model_fields.items()}
 
-    def __post_init__(self) -> None:
-        for name, option in self.schema().items():
-            value = getattr(self, name)
-            if value is not None or getattr(type(self), name) is not None:
-                object.__setattr__(self, name, option.kind.parse(name, value))
+    @classmethod
+    def check_names(cls, names: Iterable[str]) -> None:
+        known = cls.model_fields
+        for name in names:
+            if name not in known:
+                hint = suggestion(name, known) or f" The options are {', '.join(known)}."
+                raise OptionError(f"There is no option {reprlib.repr(name)}.{hint}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_names(cls, values: Any) -> Any:
+        cls.check_names(values)
+        return values
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """These options with `values` in their place. A None changes nothing; an unknown name is refused."""
-        for name in values:
-            if name not in (known := self.schema()):
-                hint = suggestion(name, known) or f" The options are {', '.join(known)}."
-                raise OptionError(f"There is no option {reprlib.repr(name)}.{hint}")
+        if not values:
+            return self
+        self.check_names(values)
         given = {name: value for name, value in values.items() if value is not None}
-        return replace(self, **given) if given else self
+        if not given:
+            return self
+        checked = self.model_validate(given)
+        return self.model_copy(update={name: getattr(checked, name) for name in given})
 
 
-@dataclass(frozen=True, kw_only=True)
 class DetectOptions(Options):
-    threshold: float = _option(0.25, FRACTION, "The least score.")
-    nms: float = _option(0.45, FRACTION, "The overlap limit; 0 turns NMS off.")
-    agnostic: bool = _option(False, _SWITCH, "One label for each object, with NMS across classes.")
-    classes: tuple[str | int, ...] | None = _option(None, _CLASSES, "The labels or ids to keep, such as dog,2.", "all")
-    max_detections: int = _option(1000, _COUNT, "The most detections to give; the best are kept.")
-    letterbox: bool | None = _option(None, _SWITCH, "Keep the aspect ratio.", "the cfg's")
-    tile: int | Literal["auto"] | None = _option(None, _TILE, "Also search tiles: auto, or a side in pixels.", "off")
-    hier_thresh: float = _option(0.5, FRACTION, "How sure a WordTree must be to go one level down.")
+    threshold: Annotated[float, FRACTION] = Field(default=0.25, description="The least score.")
+    nms: Annotated[float, FRACTION] = Field(default=0.45, description="The overlap limit; 0 turns NMS off.")
+    agnostic: Annotated[bool, _SWITCH] = Field(
+        default=False, description="One label for each object, with NMS across classes."
+    )
+    classes: Annotated[tuple[str | int, ...] | None, _CLASSES, _NoneMeans("all")] = Field(
+        default=None, description="The labels or ids to keep, such as dog,2."
+    )
+    max_detections: Annotated[int, _COUNT] = Field(
+        default=1000, description="The most detections to give; the best are kept."
+    )
+    letterbox: Annotated[bool | None, _SWITCH, _NoneMeans("the cfg's")] = Field(
+        default=None, description="Keep the aspect ratio."
+    )
+    tile: Annotated[int | Literal["auto"] | None, _TILE, _NoneMeans("off")] = Field(
+        default=None, description="Also search tiles: auto, or a side in pixels."
+    )
+    hier_thresh: Annotated[float, FRACTION] = Field(
+        default=0.5, description="How sure a WordTree must be to go one level down."
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ClassifyOptions(Options):
-    top: int = _option(5, _COUNT, "How many classes to give.")
+    top: Annotated[int, _COUNT] = Field(default=5, description="How many classes to give.")

@@ -87,7 +87,7 @@ def _query(options: type[Options]) -> list[Schema]:
         _parameter("model", TEXT, "A name from `/models`. Left out: the default model."),
         *(
             _parameter(name, o.kind.json_schema, f"{o.help} Default: {o.default}.")
-            for name, o in options.schema().items()
+            for name, o in options.describe().items()
         ),
     ]
 

@@ -212,7 +212,7 @@ def detect(
 def _with_option_flags(signature: inspect.Signature) -> inspect.Signature:
     """A flag for each detection option, in place of `**chosen`."""
     *parameters, _ = signature.parameters.values()
-    for name, option in DetectOptions.schema().items():
+    for name, option in DetectOptions.describe().items():
         flag: Any = Annotated[option.kind.type | None, _detection(help=option.help, show_default=option.default)]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag))
     return signature.replace(parameters=parameters)

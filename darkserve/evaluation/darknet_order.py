@@ -5,7 +5,7 @@ removes. So the engine is asked for the boxes before NMS, which is done here.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,11 @@ class Lister:
         """The model's own options apply, with the `chosen` ones, but for all classes and down to the lowest scores."""
         runner.require("detect")
         assert runner.graph.detector
-        options = replace(
-            runner.defaults.updated(chosen), classes=None, threshold=LEAST_SCORE, max_detections=MAX_CANDIDATES
-        )
+        everything = {"classes": None, "threshold": LEAST_SCORE, "max_detections": MAX_CANDIDATES}
+        options = runner.defaults.updated(chosen).model_copy(update=everything)
         self._as_darknet = options.nms > 0 and options.tile is None and not options.agnostic
         self._nms, self._distance_power = options.nms, runner.graph.detector.distance_power
-        self.options = replace(options, nms=0) if self._as_darknet else options
+        self.options = options.updated({"nms": 0}) if self._as_darknet else options
 
     @np.errstate(over="ignore", invalid="ignore")  # an untrained network's boxes can be huge
     def finish(self, found: Detections) -> Listed:

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +87,7 @@ def check_results(dataset: Dataset, found: Sequence[Detections]) -> None:
 
 def images_per_second(runner: Runner, dataset: Dataset, chosen: Mapping[str, Any]) -> float:
     """From decoded images to boxes, once warm. The pass that scores would mostly time the disk and the decoder."""
-    options = replace(runner.defaults.updated(chosen), classes=None)
+    options = runner.defaults.updated(chosen).model_copy(update={"classes": None})
     samples = dataset.samples[: 32 if runner.engine.device.startswith("cuda") else 4]
     jobs = [runner.detect_job(decode(sample.image, runner.channels), options) for sample in samples]
     runner.detect(jobs)

@@ -14,7 +14,7 @@ from darkserve.options import DetectOptions
 FILE_NAME = "darkserve.toml"
 
 _PATH = (str,), "a path in quotes"
-_OPTIONS = {name: (option.kind.toml_types, option.kind.wanted) for name, option in DetectOptions.schema().items()}
+_OPTIONS = {name: (option.kind.toml_types, option.kind.wanted) for name, option in DetectOptions.describe().items()}
 _KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "weights": _PATH,
     "names": _PATH,

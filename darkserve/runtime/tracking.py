@@ -35,7 +35,8 @@ _Box = tuple[float, float, float, float, int, int]  # the corners, the class and
 
 def with_low_scores(options: DetectOptions) -> DetectOptions:
     """The options to detect with, for a `Tracker` of `options`. The one more row tells if its result is truncated."""
-    return replace(options, threshold=min(options.threshold, LOW_SCORE), max_detections=options.max_detections + 1)
+    threshold = min(options.threshold, LOW_SCORE)
+    return options.updated({"threshold": threshold, "max_detections": options.max_detections + 1})
 
 
 class _Track:

@@ -194,4 +194,4 @@ def test_no_waiting_thread_is_forgotten(detector_cfg, executors):
 
 
 def test_pythons_keywords_are_the_schemas():
-    assert list(get_type_hints(darkserve.model._Options)) == list(DetectOptions.schema())
+    assert list(get_type_hints(darkserve.model._Options)) == list(DetectOptions.describe())
