@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from darkserve.engines.decode import decode_head
+from darkserve.engines.boxes import decode_head
 from darkserve.engines.engine import NOT_FINITE
 from darkserve.engines.nms import suppress
 from darkserve.errors import ModelError

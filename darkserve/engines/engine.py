@@ -114,6 +114,7 @@ class Selection:
     allowed: np.ndarray | None = None  # a bool for each class id; None allows all
     max_detections: int = 1000
     hier_thresh: float = 0.5
+    best_class: bool = False  # each box keeps only the best of all its classes, and that only if it is allowed
 
 
 class Boxes(NamedTuple):

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from darkserve.engines.decode import decode_head
+from darkserve.engines.boxes import decode_head
 from darkserve.engines.engine import MAX_CANDIDATES, Boxes, Placement, Precision, Selection
 from darkserve.engines.nms import suppress
 from darkserve.errors import WrongTaskError
 from darkserve.graph.graph import Graph
-from darkserve.graph.ops import Shape
 
 
 @np.errstate(over="ignore", invalid="ignore")  # an untrained network's e^t can be infinite
@@ -32,7 +31,7 @@ def postprocess(
         parts.append((boxes[rows[best]], scores[best], class_ids[best]))
     boxes, scores, class_ids = (np.concatenate(part) for part in zip(*parts, strict=True))
     too_many, best = len(scores) > MAX_CANDIDATES, _best(scores, MAX_CANDIDATES)
-    boxes, scores, class_ids = to_image(boxes[best], placement, graph.input_shape), scores[best], class_ids[best]
+    boxes, scores, class_ids = to_image(boxes[best], placement, graph), scores[best], class_ids[best]
 
     kept = np.arange(len(scores))
     if selection.nms:
@@ -47,6 +46,11 @@ def _candidates(scores: np.ndarray, selection: Selection) -> tuple[np.ndarray, n
     passing = scores > selection.threshold
     if selection.allowed is not None:
         passing &= selection.allowed
+    if selection.best_class:
+        rows = np.flatnonzero(passing.any(axis=1))
+        class_ids = scores[rows].argmax(axis=1)
+        wanted = passing[rows, class_ids]
+        return rows[wanted], class_ids[wanted]
     if not selection.agnostic:
         return np.divmod(np.flatnonzero(passing), scores.shape[1])
     rows = np.flatnonzero(passing.any(axis=1))
@@ -61,9 +65,12 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
     return contenders[np.argsort(-scores[contenders], kind="stable")[:count]]
 
 
-def to_image(boxes: np.ndarray, placement: Placement, input_shape: Shape) -> np.ndarray:
-    """Fractions of the input to fractions of the image. As in Darknet, an odd margin is halved exactly."""
-    outer = np.array([input_shape.width, input_shape.height], np.float32)
+def to_image(boxes: np.ndarray, placement: Placement, graph: Graph) -> np.ndarray:
+    """Fractions of the input to fractions of the image."""
+    outer = np.array([graph.input_shape.width, graph.input_shape.height], np.float32)
     inner = np.array([placement.width, placement.height], np.float32)
     zoom = outer / inner
-    return np.hstack([boxes[:, :2] * zoom - (outer - inner) / 2 / inner, boxes[:, 2:] * zoom])
+    margin = np.array([placement.left, placement.top], np.float32)
+    if graph.preprocessing.placement == "darknet":
+        margin = (outer - inner) / 2
+    return np.hstack([boxes[:, :2] * zoom - margin / inner, boxes[:, 2:] * zoom])

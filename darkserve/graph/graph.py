@@ -10,6 +10,7 @@ from darkserve.graph.columns import PackedKernel
 from darkserve.graph.dtype import DType
 from darkserve.graph.heads import Detector, WordTree
 from darkserve.graph.ops import Op, Scales, Shape
+from darkserve.graph.preprocessing import DARKNET, Preprocessing
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class Graph:
     tree: WordTree | None = None  # of the heads that score by tree, or of a classifier's softmax
     calibration: Mapping[int, Scales] = field(default_factory=dict)  # the nodes that run in int8, if that is asked for
     packed: Mapping[Op, PackedKernel] = field(default_factory=dict)  # convolutions' weights, as a packed file has them
+    preprocessing: Preprocessing = DARKNET
 
     @property
     def input_shape(self) -> Shape:
@@ -78,7 +80,13 @@ class GraphBuilder:
         self.nodes.append(Node(op, inputs, shape, layer, line, dtype))
         return len(self.nodes) - 1
 
-    def finish(self, *outputs: int, detector: Detector | None = None, tree: WordTree | None = None) -> Graph:
+    def finish(
+        self,
+        *outputs: int,
+        detector: Detector | None = None,
+        tree: WordTree | None = None,
+        preprocessing: Preprocessing = DARKNET,
+    ) -> Graph:
         """The graph of the nodes that the outputs need."""
         needed = {0, *outputs}
         for index in reversed(range(len(self.nodes))):
@@ -89,4 +97,4 @@ class GraphBuilder:
             replace(node, inputs=tuple(renumbered[value] for value in node.inputs))
             for node in (self.nodes[old] for old in renumbered)
         )
-        return Graph(nodes, tuple(renumbered[value] for value in outputs), detector, tree)
+        return Graph(nodes, tuple(renumbered[value] for value in outputs), detector, tree, preprocessing=preprocessing)

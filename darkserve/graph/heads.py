@@ -1,6 +1,7 @@
 """What a network's outputs mean: detection heads, the overlap measure and the WordTree. Plain data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -47,6 +48,7 @@ class AnchorHead:
     least_objectness: float = 0.0  # any less counts as 0
     background: bool = False  # the objectness is 1, and its entry joins the classes' softmax
     extra_coords: int = 0
+    linear_xy: bool = False  # x and y are offsets in cells as they stand, with no logistic: YOLOX
 
     @property
     def objectness_entry(self) -> int:
@@ -68,7 +70,23 @@ class GridHead:
     softmax: bool = False
 
 
-Head = AnchorHead | GridHead
+@dataclass(frozen=True, eq=False)
+class DistanceHead:
+    """One box for each cell, with no anchors and no objectness: YOLOv8 and later.
+
+    Channel `side * bins + bin` is for the distance, in cells, from the cell's centre to the left, top, right or bottom
+    side. One bin is the distance itself; with more, it is the mean bin under their softmax. The classes' logits follow.
+    """
+
+    classes: int
+    bins: int = 16
+
+    @property
+    def entries(self) -> int:
+        return 4 * self.bins + self.classes
+
+
+Head = AnchorHead | GridHead | DistanceHead
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +97,7 @@ class Detector:
     letterbox: bool = False
     distance_power: float | None = None  # NMS measures IoU - rho ** this; None for plain IoU
     class_map: np.ndarray | None = None  # int32: the tree node of each class that is reported
+    defaults: Mapping[str, float] = field(default_factory=dict)  # the detection options that its makers use, by name
 
     @property
     def classes(self) -> int:

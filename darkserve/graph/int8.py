@@ -108,7 +108,8 @@ def as_int8(graph: Graph) -> Graph:
         if index in stored and not gives:
             form(index, stored[index])
             del forms[index, 0]
-    return builder.finish(*map(form, graph.outputs), detector=graph.detector, tree=graph.tree)
+    outputs = map(form, graph.outputs)
+    return builder.finish(*outputs, detector=graph.detector, tree=graph.tree, preprocessing=graph.preprocessing)
 
 
 def quantize_filters(weights: np.ndarray, scales: Scales) -> np.ndarray:

@@ -375,6 +375,33 @@ class Softmax(Op):
         return softmax_of_runs(flat / self.temperature, self.starts)[:, :, None, None]
 
 
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """softmax(scale * Q K^T) V, with pixels as tokens. The inputs are the queries, the keys and the values.
+
+    Each input's channels are shared equally among the heads, in order. The pixels, row by row, are cut into `areas`
+    equal runs, and each attends only to its own run.
+    """
+
+    heads: int
+    scale: float
+    areas: int = 1
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return inputs[2]
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        queries, keys, values = map(self._tokens, inputs)
+        logits = self.scale * queries @ keys.swapaxes(-1, -2)
+        terms = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        mixed = terms @ values / terms.sum(axis=-1, keepdims=True)
+        return mixed.transpose(0, 1, 4, 2, 3).reshape(inputs[2].shape)
+
+    def _tokens(self, x: np.ndarray) -> np.ndarray:
+        """As (N, heads, areas, tokens, channels)."""
+        return x.reshape(len(x), self.heads, x.shape[1] // self.heads, self.areas, -1).transpose(0, 1, 3, 4, 2)
+
+
 def softmax_of_runs(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Softmax over the runs of each row that begin at `starts`."""
     lengths = np.diff(starts, append=rows.shape[1])

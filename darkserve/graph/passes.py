@@ -69,7 +69,7 @@ def apply(rule: Rule, graph: Graph) -> Graph:
         if index not in rewrite.new:
             rewrite.new[index] = rewrite.add(node, node.op, *rewrite.inputs(node))
     outputs = (rewrite.new[value] for value in graph.outputs)
-    return rewrite.builder.finish(*outputs, detector=graph.detector, tree=graph.tree)
+    return rewrite.builder.finish(*outputs, detector=graph.detector, tree=graph.tree, preprocessing=graph.preprocessing)
 
 
 def fold_affine(rewrite: Rewrite, index: int, node: Node) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from darkserve.engines.boxes import path_probabilities
 from darkserve.engines.choose import require_calibration
-from darkserve.engines.decode import path_probabilities
 from darkserve.engines.engine import Boxes, Engine, Frame, Pixels, Placement, Scores, Selection, decoded
 from darkserve.engines.host import outline
 from darkserve.engines.nms import corners

@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 
 import darkserve
+from darkserve.engines.boxes import decode_head
 from darkserve.engines.cpu import CpuEngine
-from darkserve.engines.decode import decode_head
 from darkserve.engines.nms import corners
 from darkserve.engines.onnx import builder, winograd
 from darkserve.engines.onnx.export import export_onnx
@@ -17,7 +17,7 @@ from darkserve.formats.darknet.seeded import seeded_network
 from darkserve.graph import ops
 from darkserve.graph.activations import ACTIVATIONS
 from darkserve.graph.graph import GraphBuilder
-from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.heads import AnchorHead, Detector, DistanceHead, GridHead, WordTree
 from darkserve.graph.ops import Shape
 
 SHAPE = Shape(6, 7, 9)
@@ -78,6 +78,8 @@ OPERATIONS = {
     "quantize": [ops.Quantize(2**-6)],  # which clips at 2
     "quantize by channel": [ops.Quantize(np.float32(2 ** -np.arange(2.0, 8)).reshape(6, 1, 1))],
     "dequantize": [ops.Dequantize(0.1)],
+    "attention": [ops.Attention(2, 0.6), ops.Constant(noise(*SHAPE)), ops.Slice(1, 5)],
+    "attention in areas": [ops.Attention(3, 0.7, areas=3), ops.Constant(noise(*SHAPE)), ops.Constant(noise(12, 7, 9))],
 }
 
 
@@ -122,6 +124,9 @@ HEADS = {
     "region": AnchorHead(8, ANCHORS, scoring="softmax", least_objectness=0.6, extra_coords=2),
     "background": AnchorHead(8, ANCHORS, scoring="softmax", background=True),
     "tree": AnchorHead(8, ANCHORS, scoring="tree"),
+    "linear centres": AnchorHead(8, ANCHORS, linear_xy=True),
+    "distances": DistanceHead(8),
+    "plain distances": DistanceHead(8, bins=1),
     "grid": GridHead(8, 3, 2),
     "squared grid": GridHead(8, 3, 2, squared=True, softmax=True),
 }
@@ -138,7 +143,8 @@ def check_decoded(graph, x):
 @pytest.mark.parametrize("name", HEADS)
 def test_exported_heads_decode_as_darkserve_does(name):
     head, class_map = HEADS[name], np.array([7, 0, 3, 5], np.int32) if name == "tree" else None
-    shape = Shape(2 * head.entries, 3, 4) if isinstance(head, AnchorHead) else Shape(9 * 18, 1, 1)
+    slots = 2 if isinstance(head, AnchorHead) else 1
+    shape = Shape(9 * 18, 1, 1) if isinstance(head, GridHead) else Shape(slots * head.entries, 3, 4)
     graph = graph_of(ops.Add(), shape=shape, detector=Detector((head,), class_map=class_map), tree=TREE)
     check_decoded(graph, RNG.random((3, *shape), np.float32))
 

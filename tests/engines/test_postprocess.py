@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from darkserve.engines.decode import descend, path_probabilities
+from darkserve.engines.boxes import descend, path_probabilities
 from darkserve.engines.engine import MAX_CANDIDATES, Placement, Selection
 from darkserve.engines.nms import overlap, suppress
 from darkserve.engines.postprocess import postprocess
 from darkserve.graph.graph import GraphBuilder
-from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.heads import AnchorHead, Detector, DistanceHead, GridHead, WordTree
 from darkserve.graph.ops import Input, Shape
+from darkserve.graph.preprocessing import DARKNET, Preprocessing
 
 ANCHOR = np.array([[0.2, 0.1]], np.float32)
 WHOLE = Placement(100, 100)
@@ -19,9 +20,10 @@ def logit(p):
     return np.log(p / (1 - p))
 
 
-def detect(heads, outputs, placement=WHOLE, **selection):
+def detect(heads, outputs, placement=WHOLE, preprocessing=DARKNET, **selection):
     builder = GraphBuilder()
-    graph = builder.finish(*[builder.add(Input(Shape(3, 100, 100)))] * len(heads), detector=Detector(tuple(heads)))
+    values = [builder.add(Input(Shape(3, 100, 100)))] * len(heads)
+    graph = builder.finish(*values, detector=Detector(tuple(heads)), preprocessing=preprocessing)
     return postprocess(graph, [np.asarray(x, np.float32) for x in outputs], placement, Selection(**selection))
 
 
@@ -50,6 +52,7 @@ CASES = {
     "softmax": ({"scoring": "softmax"}, [*XYWH, logit(0.8), 0, np.log(3)], [[*BOX, 0.6, 1]]),
     "extra_coords": ({"extra_coords": 1}, [*XYWH, -30, logit(0.8), 30, -30], [[*BOX, 0.8, 0]]),
     "least_objectness": ({"least_objectness": 0.5}, [*XYWH, logit(0.45), 30, 30], []),
+    "linear_xy": ({"linear_xy": True}, [-1.5, 0.25, np.log(2), 0, 30, 0, -30], [[1.5 / 4, 1.25 / 2, 0.4, 0.1, 0.5, 0]]),
     "the threshold is strict": ({"activated": True}, [0, 0, 1, 1, 0.5, 0.5, 0.5], []),
 }
 
@@ -118,6 +121,23 @@ def test_nms_is_the_plain_greedy_loop(count, classes, power):
     assert suppress(boxes, groups, 0.3, power, 5).tolist() == kept[:5]
 
 
+@pytest.mark.parametrize(
+    ("bins", "distances"),
+    [(1, [1.5, 1, 0, 0.75]), (3, [-30, 0, 0, 0, 0, 0, 30, 0, 0, 0, np.log(3), -30])],
+)
+def test_distance_heads(bins, distances):
+    found = detect([DistanceHead(3, bins)], [one_cell([*distances, logit(0.4), logit(0.2), logit(0.9)])])
+    box = [(2 + 3.5) / 2 / 4, (0.5 + 2.25) / 2 / 2, 1.5 / 4, 1.75 / 2]
+    np.testing.assert_allclose(rows(found), [[*box, 0.9, 2], [*box, 0.4, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("rule", "top"), [("centre", 24), ("top_left", 0)])
+def test_only_darknet_halves_an_odd_margin(rule, top):
+    outputs = [one_cell([*XYWH, 30, 30])]
+    found = detect([AnchorHead(1, ANCHOR)], outputs, Placement(100, 51, 0, top), Preprocessing(placement=rule))
+    np.testing.assert_allclose(found.boxes, [[BOX[0], (75 - top) / 51, 0.4, 10 / 51]], atol=1e-6)
+
+
 def stacked(*scores):
     """A head of one cell, whose anchors all give the same box, with these class scores."""
     head = AnchorHead(len(scores[0]), ANCHOR.repeat(len(scores), axis=0), activated=True)
@@ -133,6 +153,9 @@ def stacked(*scores):
         ({"agnostic": True, "nms": 0}, [(0.9, 0), (0.7, 2)]),
         ({"agnostic": True, "allowed": np.array([False, True, True])}, [(0.8, 1)]),
         ({"allowed": np.array([False, False, True])}, [(0.7, 2)]),
+        ({"best_class": True}, [(0.9, 0), (0.7, 2)]),
+        ({"best_class": True, "agnostic": True}, [(0.9, 0)]),
+        ({"best_class": True, "allowed": np.array([False, True, True])}, [(0.7, 2)]),
     ],
 )
 def test_selection(selection, expected):

@@ -118,3 +118,15 @@ def test_a_graph_keeps_only_what_its_outputs_need():
     graph = builder.finish(doubled, builder.add(ops.Multiply(), doubled, x))
     assert len(graph.nodes) == 3
     assert [y.ravel().tolist() for y in graph.run(pixel(1, 3))] == [[2, 6], [2, 18]]
+
+
+@pytest.mark.parametrize("areas", [1, 3])
+def test_attention_one_token_at_a_time(areas):
+    queries, keys, values = normal(1, 4, 2, 6), 2 * normal(1, 4, 2, 6)[:, ::-1, :, ::-1], normal(1, 6, 2, 6)
+    got = ops.Attention(2, 0.7, areas).run(queries, keys, values).reshape(2, 3, 12)
+    queries, keys, values = (x.reshape(2, -1, 12) for x in (queries, keys, values))
+    length = 12 // areas
+    for head, token in np.ndindex(2, 12):
+        area = [other for other in range(12) if other // length == token // length]
+        terms = [math.exp(0.7 * queries[head, :, token] @ keys[head, :, other]) for other in area]
+        assert_close(got[head, :, token], values[head][:, area] @ terms / sum(terms))

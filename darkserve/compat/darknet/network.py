@@ -78,7 +78,7 @@ class Network:
         rows = np.concatenate([head_rows(graph, head, output[index], thresh, hier) for head, output in heads])
         rows = rows[rows[:, OBJECTNESS] > thresh]
         if letter:
-            rows[:, :4] = to_image(rows[:, :4], letterboxed(size, self.runner.input_size), graph.input_shape)
+            rows[:, :4] = to_image(rows[:, :4], letterboxed(size, self.runner.input_size), graph)
         if not relative:
             rows[:, :4] *= np.array(size * 2, np.float32)
         return detections_of(rows)

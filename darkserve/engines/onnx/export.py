@@ -11,7 +11,7 @@ from darkserve.engines.onnx.builder import Builder, Value
 from darkserve.engines.onnx.network import add_network, softmax_of_runs
 from darkserve.errors import OptionError
 from darkserve.graph.graph import Graph
-from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.heads import AnchorHead, Detector, DistanceHead, GridHead, WordTree
 from darkserve.graph.ops import Shape
 
 Layout = Literal["darkserve", "ultralytics", "darknet2onnx"]
@@ -51,6 +51,9 @@ def _detections(graph: Graph, detector: Detector, values: Sequence[Value], layou
         if isinstance(head, GridHead):
             centre, size, score = _grid_head(head, value)
             count += head.side**2 * head.boxes
+        elif isinstance(head, DistanceHead):
+            centre, size, score = _distance_head(head, value, shape)
+            count += shape.height * shape.width
         else:
             centre, size, score = _anchor_head(head, value, shape, graph.tree)
             count += shape.size // head.entries
@@ -82,7 +85,9 @@ def _anchor_head(head: AnchorHead, x: Value, shape: Shape, tree: WordTree | None
     def squashed(value: Value) -> Value:
         return value if head.activated else value.then("Sigmoid")
 
-    offset = squashed(entries(0, 2 * step, step)) * head.scale_xy - (head.scale_xy - 1) / 2
+    offset = entries(0, 2 * step, step)
+    if not head.linear_xy:
+        offset = squashed(offset) * head.scale_xy - (head.scale_xy - 1) / 2
     centre = (offset + _cells(shape.height, shape.width, len(head.anchors))) / np.array(shape[:0:-1], np.float32)
     growth = entries(2 * step, 4 * step, step)
     anchors = np.tile(head.anchors, (shape.height * shape.width, 1))
@@ -105,6 +110,20 @@ def _anchor_head(head: AnchorHead, x: Value, shape: Shape, tree: WordTree | None
     if head.gaussian:
         scores *= 1 - entries(1, 8, 2).then("Sigmoid").then("ReduceMean", axes=[2])
     return centre, size, scores
+
+
+def _distance_head(head: DistanceHead, x: Value, shape: Shape) -> tuple[Value, Value, Value]:
+    cells = shape.height * shape.width
+    rows = x.then("Transpose", perm=(0, 2, 3, 1)).reshape(cells, head.entries)
+    distances = rows.slice(0, 4 * head.bins, axis=2)
+    if head.bins > 1:
+        shares = distances.reshape(cells, 4, head.bins).then("Softmax", axis=-1)
+        distances = (shares * np.arange(head.bins, dtype=np.float32)).then("ReduceSum", [3], keepdims=0)
+    before = distances.slice(0, 2, axis=2)
+    after = distances.slice(2, 4, axis=2)
+    grid = np.array([shape.width, shape.height], np.float32)
+    centre = ((after - before) * 0.5 + (_cells(shape.height, shape.width, 1) + 0.5)) / grid
+    return centre, (before + after) / grid, rows.slice(4 * head.bins, head.entries, axis=2).then("Sigmoid")
 
 
 def _grid_head(head: GridHead, x: Value) -> tuple[Value, Value, Value]:

@@ -168,6 +168,20 @@ def _response_norm(op: ops.ResponseNorm, inputs: Values, shapes: Shapes) -> Valu
 
 
 @_lower.register
+def _attention(op: ops.Attention, inputs: Values, shapes: Shapes) -> Value:
+    queries, keys, values = (
+        x.reshape(op.heads, shape.channels // op.heads, op.areas, -1) for x, shape in zip(inputs, shapes, strict=True)
+    )
+    by_token = (0, 1, 3, 4, 2)
+    by_channel = (0, 1, 3, 2, 4)
+    logits = (
+        (queries * op.scale).then("Transpose", perm=by_token).then("MatMul", keys.then("Transpose", perm=by_channel))
+    )
+    mixed = logits.then("Softmax", axis=-1).then("MatMul", values.then("Transpose", perm=by_token))
+    return mixed.then("Transpose", perm=(0, 1, 4, 2, 3)).reshape(*shapes[2])
+
+
+@_lower.register
 def _softmax(op: ops.Softmax, inputs: Values, shapes: Shapes) -> Value:
     flat = inputs[0].reshape(shapes[0].size)
     scaled = flat if op.temperature == 1 else flat / op.temperature

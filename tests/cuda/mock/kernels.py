@@ -24,6 +24,7 @@ from darkserve.engines.resize import resize as resized
 from darkserve.graph import columns, ops
 from darkserve.graph.activations import activate
 from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.preprocessing import DARKNET
 
 TensorMap = c_uint64  # its first word, in which the mock driver puts a number
 SUMMARY_BYTES = 32
@@ -413,6 +414,7 @@ def suppress(k, detector, jobs, _counts, _scratch, overflow):
         detector=Detector(heads, distance_power=None if power < 0 else power, class_map=class_map),
         tree=WordTree(k.array(detector.parents, np.int32, heads[0].classes), ()) if detector.parents else None,
         input_shape=ops.Shape(0, detector.input_height, detector.input_width),
+        preprocessing=DARKNET,
     )
     outputs = [k.planes(head.map, images) for head in detector.heads]
     for image, job in k.jobs(jobs, images):

@@ -1,4 +1,4 @@
-// From what enters the detection heads to boxes and scores; engines/decode.py is the specification.
+// From what enters the detection heads to boxes and scores; engines/boxes.py is the specification.
 //
 // Constant: HEADS.
 #pragma once

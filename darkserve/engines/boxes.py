@@ -6,7 +6,7 @@ import numpy as np
 
 from darkserve.graph.activations import logistic
 from darkserve.graph.graph import Graph
-from darkserve.graph.heads import AnchorHead, GridHead, Head, WordTree
+from darkserve.graph.heads import AnchorHead, DistanceHead, GridHead, Head, WordTree
 from darkserve.graph.ops import softmax_of_runs
 
 
@@ -19,6 +19,8 @@ class Decoded(NamedTuple):
 
 def decode_head(graph: Graph, head: Head, output: np.ndarray, threshold: float, hier_thresh: float) -> Decoded:
     """`output` is (C, H, W). Only boxes whose objectness passes the threshold have their classes worked out."""
+    if isinstance(head, DistanceHead):
+        return _decode_distances(head, output, threshold)
     class_map = graph.detector.class_map if graph.detector else None
     if isinstance(head, GridHead):
         boxes, scores = _decode_grid(head, output.ravel())
@@ -63,11 +65,28 @@ def _anchor_boxes(
     row, column, anchor = where
     coords = entries[:, 0:8:2] if head.gaussian else entries[:, :4]
     offset, growth = coords[:, :2], coords[:, 2:]
-    offset, growth = (offset, 4 * growth * growth) if head.activated else (logistic(offset), np.exp(growth))
+    growth = 4 * growth * growth if head.activated else np.exp(growth)
+    if not (head.activated or head.linear_xy):
+        offset = logistic(offset)
     cell = np.stack([column, row], axis=1).astype(np.float32)
     centre = (cell + (head.scale_xy * offset - (head.scale_xy - 1) / 2)) / np.array(grid, np.float32)
     size = growth * head.anchors[anchor]
     return np.hstack([centre + head.centre_shift * size if head.centre_shift else centre, size])
+
+
+def _decode_distances(head: DistanceHead, output: np.ndarray, threshold: float) -> Decoded:
+    """A cell's best score stands in for an objectness."""
+    first_class = 4 * head.bins
+    row, column = np.nonzero(logistic(output[first_class:].max(axis=0)) > threshold)
+    entries = output[:, row, column].T
+    distances = entries[:, :first_class]
+    if head.bins > 1:
+        distances = _softmax(distances.reshape(-1, 4, head.bins)) @ np.arange(head.bins, dtype=np.float32)
+    before, after = np.hsplit(distances, 2)
+    cell = np.stack([column, row], axis=1).astype(np.float32)
+    grid = np.array([output.shape[2], output.shape[1]], np.float32)
+    centre = (cell + 0.5 + (after - before) / 2) / grid
+    return Decoded(np.hstack([centre, (before + after) / grid]), logistic(entries[:, first_class:]))
 
 
 def _decode_grid(head: GridHead, flat: np.ndarray) -> Decoded:
