@@ -34,6 +34,7 @@ class _Options(TypedDict, total=False):
     threshold: float | None
     nms: float | None
     agnostic: bool | None
+    best_class: bool | None
     classes: str | int | Iterable[str | int] | None
     max_detections: int | None
     letterbox: bool | None
@@ -83,9 +84,10 @@ class Model:
 
         bgr: an array is in OpenCV's channel order.
         threshold: the least score (0.25). nms: the overlap limit (0.45); 0 turns NMS off. agnostic: one label for
-        each object. classes: labels or ids to keep. max_detections (1000). letterbox: keep the aspect ratio (the
-        cfg's). tile: "auto" or a side in pixels, for small objects. hier_thresh: how sure a WordTree must be to go
-        one level down (0.5). The model's darkserve.toml may change these defaults.
+        each object. best_class: each box gets only its best class. classes: labels or ids to keep. max_detections
+        (1000). letterbox: keep the aspect ratio (the cfg's). tile: "auto" or a side in pixels, for small objects.
+        hier_thresh: how sure a WordTree must be to go one level down (0.5). An ONNX model has defaults of its own,
+        and a model's darkserve.toml may change any.
         """
         return self.detect_batch([image], bgr=bgr, **options)[0]
 

@@ -196,6 +196,7 @@ class DetectOptions(Options):
     agnostic: Annotated[bool, _SWITCH] = Field(
         default=False, description="One label for each object, with NMS across classes."
     )
+    best_class: Annotated[bool, _SWITCH] = Field(default=False, description="Give each box only its best class.")
     classes: Annotated[tuple[str | int, ...] | None, _CLASSES, _NoneMeans("all")] = Field(
         default=None, description="The labels or ids to keep, such as dog,2."
     )

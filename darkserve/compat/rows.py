@@ -8,7 +8,7 @@ from darkserve.engines.nms import suppress
 from darkserve.errors import ModelError
 from darkserve.graph.activations import logistic
 from darkserve.graph.graph import Graph
-from darkserve.graph.heads import GridHead, Head
+from darkserve.graph.heads import DistanceHead, GridHead, Head
 
 OBJECTNESS = 4  # the columns: centre x, y, width and height as fractions of the input; this; a score for each class
 SCORES = slice(5, None)
@@ -25,6 +25,8 @@ def head_rows(graph: Graph, head: Head, output: np.ndarray, threshold: float, hi
 
 
 def _objectness(head: Head, output: np.ndarray) -> np.ndarray:
+    if isinstance(head, DistanceHead):
+        return np.ones(output[0].size, np.float32)
     if isinstance(head, GridHead):
         return output.ravel()[head.side**2 * head.classes :][: head.side**2 * head.boxes]
     entry = output.reshape(len(head.anchors), head.entries, -1)[:, head.objectness_entry].T.ravel()

@@ -61,6 +61,7 @@ def _selection(labels: Labels, options: DetectOptions) -> Selection:
         threshold=options.threshold,
         nms=options.nms,
         agnostic=options.agnostic,
+        best_class=options.best_class,
         allowed=labels.allowed(options.classes),
         max_detections=options.max_detections,
         hier_thresh=options.hier_thresh,

@@ -100,7 +100,7 @@ class Job(Structure):
         *_fields(c_int, "width height line_step pixel_step channel_step"),
         *_fields(c_int, "placed_width placed_height left top repeat_edges"),
         *_fields(c_float, "threshold nms hier_thresh"),
-        *_fields(c_int, "agnostic max_detections"),
+        *_fields(c_int, "agnostic best_class max_detections"),
     )
 
 

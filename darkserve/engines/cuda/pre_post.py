@@ -1,22 +1,19 @@
 """Pre- and post-processing: resizing or plain planes before the network; NMS or plain planes after it."""
 
-from ctypes import Structure, sizeof
+from ctypes import sizeof
 from typing import Literal, NamedTuple
 
-from darkserve.engines.cuda import arguments
-from darkserve.engines.cuda.arguments import Chroma, Divisor, Job, Pointer
+from darkserve.engines.cuda.arguments import Chroma, Job, Pointer
+from darkserve.engines.cuda.heads import detector_argument
 from darkserve.engines.cuda.launch import Launch, LaunchContext, blocks
 from darkserve.engines.engine import MAX_CANDIDATES
 from darkserve.graph.dtype import VECTOR, DType
 from darkserve.graph.graph import Graph
-from darkserve.graph.heads import GridHead, Head
-from darkserve.graph.plan import Plan, View
+from darkserve.graph.plan import Plan
 
 Purpose = Literal["forward", "detect", "classify"]
-SCORINGS = ("logistic", "softmax", "tree", "raw")
 SCRATCH_BYTES = MAX_CANDIDATES * (2 * 8 + 16 + 4)  # for each image: `Scratch` in kernels/detect.cu
 THREADS, SEARCH_THREADS, SUPPRESS_THREADS = 256, 128, 512
-TREE_TABLES = ("class_map", "parents", "groups", "child_groups", "group_starts")
 
 
 class Header(NamedTuple):
@@ -63,7 +60,7 @@ def pre_post_launches(
                 Launch(context.module("movement"), "flag_not_finite", grid, THREADS, (context.map(view), flags))
             )
     if purpose == "detect":
-        detector = _detector(graph, plan, context)
+        detector = detector_argument(graph, plan, context)
         module = context.module("detect", HEADS=len(plan.outputs), MAX_CANDIDATES=MAX_CANDIDATES)
         common = detector, jobs, Pointer(header.counts), Pointer(scratch)
         # Enough warps to fill the card, so that few boxes queue for one: a walk down a tree is long.
@@ -84,38 +81,3 @@ def pre_post_launches(
         )
         start += view.shape.size
     return [first], last
-
-
-def _head(head: Head, view: View, context: LaunchContext, first_box: int) -> arguments.Head:
-    common = arguments.Head(context.map(view), first_box=first_box, classes=head.classes)
-    if isinstance(head, GridHead):
-        common.slots, common.side, common.lines = Divisor.of(head.boxes), Divisor.of(head.side), head.side
-        common.flat, common.activated, common.squared, common.scale_xy = True, True, head.squared, 1
-        common.scoring = SCORINGS.index("softmax" if head.softmax else "raw")
-        return common
-    common.anchors, common.lines = context.table(head), view.shape.height
-    common.slots, common.side = Divisor.of(len(head.anchors)), Divisor.of(view.shape.width)
-    common.scoring = SCORINGS.index("raw" if head.activated and head.scoring == "logistic" else head.scoring)
-    for name in ("entries", "objectness_entry", "activated", "gaussian", "background"):
-        setattr(common, name, int(getattr(head, name)))
-    common.scale_xy, common.centre_shift, common.least_objectness = (
-        head.scale_xy,
-        head.centre_shift,
-        head.least_objectness,
-    )
-    return common
-
-
-def _detector(graph: Graph, plan: Plan, context: LaunchContext) -> Structure:
-    assert graph.detector
-    heads, boxes = [], 0
-    for head, view in zip(graph.detector.heads, plan.outputs, strict=True):
-        heads.append(_head(head, view, context, boxes))
-        boxes += heads[-1].slots.value * heads[-1].side.value * heads[-1].lines
-    power = graph.detector.distance_power
-    return arguments.detector_type(len(heads))(
-        *(context.tables[name].address if name in context.tables else 0 for name in TREE_TABLES),
-        *(boxes, graph.detector.classes, graph.input_shape.width, graph.input_shape.height),
-        -1 if power is None else power,
-        tuple(heads),
-    )

@@ -169,8 +169,9 @@ def _job(task: Task, data: int, mask: int, summary: int) -> tuple[float, ...]:
         start, down, across = pixels.upright_steps()
     elif isinstance(pixels, DevicePixels):
         down, across, to_channel = pixels.strides
-    limits = chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, task.result_words // ROW_WORDS
-    return (data + start, mask, summary, width, height, down, across, to_channel, *task.placement, *limits)
+    limits = chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, chosen.best_class
+    rows = task.result_words // ROW_WORDS
+    return (data + start, mask, summary, width, height, down, across, to_channel, *task.placement, *limits, rows)
 
 
 def overflowed(result: np.ndarray) -> bool:

@@ -217,5 +217,6 @@ def _bytes_per_class(network: Network, detector: Detector) -> int:
         per_filter = (
             sum(record.bytes for record in network.records if record.layer == node.layer) // node.shape.channels
         )
+        assert isinstance(head, AnchorHead | GridHead)
         total += per_filter * (head.side**2 if isinstance(head, GridHead) else len(head.anchors))
     return total

@@ -15,7 +15,7 @@ from darkserve.formats.darknet.weights import write_weights
 from darkserve.formats.records import Arrays, Record
 from darkserve.graph.activations import activate
 from darkserve.graph.graph import Graph, Node
-from darkserve.graph.heads import AnchorHead, Head
+from darkserve.graph.heads import AnchorHead, GridHead, Head
 from darkserve.graph.ops import Constant, Conv, Gather, Local, Pool, Shape, Softmax, Upsample
 
 _SAMPLE_SIDE = 4
@@ -64,6 +64,7 @@ def _bias_shift(head: Head, objectness: float, classes: float | np.ndarray) -> n
     if isinstance(head, AnchorHead):
         parts = [np.zeros(head.objectness_entry), np.full(1, objectness), scores] * len(head.anchors)
     else:
+        assert isinstance(head, GridHead)
         boxes = head.side**2 * head.boxes
         parts = [np.tile(scores, head.side**2), np.full(boxes, objectness), np.zeros(4 * boxes)]
     return np.concatenate(parts).astype(np.float32)

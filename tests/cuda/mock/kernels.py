@@ -419,7 +419,8 @@ def suppress(k, detector, jobs, _counts, _scratch, overflow):
     outputs = [k.planes(head.map, images) for head in detector.heads]
     for image, job in k.jobs(jobs, images):
         allowed = k.array(job.allowed, bool, detector.classes) if job.allowed else None
-        chosen = Selection(job.threshold, job.nms, bool(job.agnostic), allowed, job.max_detections, job.hier_thresh)
+        limits = job.max_detections, job.hier_thresh, bool(job.best_class)
+        chosen = Selection(job.threshold, job.nms, bool(job.agnostic), allowed, *limits)
         found = postprocess(graph, [output[image] for output in outputs], _placement(job), chosen)
         rows = k.array(job.summary, np.float32, 1 + job.max_detections, 8)
         rows[1 : 1 + len(found.scores), :6] = np.column_stack(found[:3])

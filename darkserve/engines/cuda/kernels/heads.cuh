@@ -4,7 +4,7 @@
 #pragma once
 #include "job.cuh"
 
-enum Scoring { LOGISTIC, SOFTMAX, TREE, RAW };  // in the order of `SCORINGS` in detection.py
+enum Scoring { LOGISTIC, SOFTMAX, TREE, RAW };  // in the order of `SCORINGS` in heads.py
 
 // Mirrors `Head` in arguments.py. A YOLOv1 head is `flat`: its map is one pixel, and `side` cells square.
 struct Head {

@@ -15,5 +15,5 @@ struct Job {
     int width, height, line_step, pixel_step, channel_step;  // the steps are in bytes, and may turn the image
     int placed_width, placed_height, left, top, repeat_edges;
     float threshold, nms, hier_thresh;
-    int agnostic, max_detections;
+    int agnostic, best_class, max_detections;
 };
