@@ -39,7 +39,7 @@ from benchmarks.server_rig import DARKSERVE, ENVIRONMENT, Server, device_bytes, 
 from darkserve.bench.subject import bench_pixels
 from darkserve.formats.darknet.weights import HEADER
 from darkserve.formats.locate import locate_cfg
-from darkserve.serve.worker.gateway import REST_SECONDS
+from darkserve.serve.worker.worker import IDLE_SECONDS
 
 Figures = dict[str, Any]
 
@@ -290,7 +290,7 @@ class Bench:
                     totals = {name: count + load.result()[name] for name, count in totals.items()}
             server.wait_for(lambda: not server.metrics()("queue_depth"))
             busy = server.host_bytes()
-            time.sleep(2 * REST_SECONDS + 0.5)  # the workers give back the pages of their longest queue
+            time.sleep(2 * IDLE_SECONDS + 0.5)  # the workers give back the pages of their longest queue
             memory = {"busy_host": busy, "host": server.host_bytes(), "device": device_bytes(self.flags.device)}
             return totals | {f"{name}_bytes": size for name, size in memory.items()}
 

@@ -21,7 +21,7 @@ from darkserve.serve.engine.service import EngineService
 from darkserve.serve.engine.source import find_sources
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.launch import prepare_interpreter
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.worker import Worker
 
 __all__ = ["app"]
 
@@ -44,12 +44,12 @@ class Replica:
         engine = EngineService(shared, 0, find_sources(settings))
         threading.Thread(target=_run_engine, args=(engine, ready), name="engine", daemon=True).start()
         await asyncio.wrap_future(ready)
-        self._gateway = Gateway(shared, 0)
+        self._gateway = Worker(shared, 0)
         return _without_request_id(create_app(self._gateway))
 
     def check_health(self) -> None:
         """Ray replaces a replica whose engine hangs."""
-        self._gateway.check_live()
+        self._gateway.engines.check_live()
 
 
 def _run_engine(engine: EngineService, ready: Future[None]) -> None:

@@ -19,7 +19,7 @@ from darkserve.api.fast_refusal import FastRefusal
 from darkserve.api.middleware import Middleware
 from darkserve.api.replies import json_reply
 from darkserve.formats.locate import BUILT_IN, shipped_cfgs
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.worker import Worker
 
 PAGE = Path(__file__).with_name("page")
 WIRE_FORMATS = (native.routes, deepstack.routes, kserve.routes)
@@ -29,9 +29,11 @@ def file_route(path: str, source: Path) -> Route:
     return Route(path, lambda _: FileResponse(source, headers={"Cache-Control": "no-cache"}))
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: Worker) -> ASGIApp:
     async def document(request: Request) -> Response:
-        names = filter(None, [gateway.default_model, *gateway.models] if request.state.authorized else [])
+        names = filter(
+            None, [gateway.engines.default_model, *gateway.engines.models] if request.state.authorized else []
+        )
         return json_reply(openapi.document(WIRE_FORMATS, gateway.settings, next(names, BUILT_IN)))
 
     routes = [
@@ -42,14 +44,14 @@ def create_app(gateway: Gateway) -> ASGIApp:
         Route("/static/sample.jpg", lambda _: FileResponse(shipped_cfgs()[BUILT_IN].with_name("sample.jpg"))),
         Mount("/static", StaticFiles(directory=PAGE, check_dir=False)),
     ]
-    app = Middleware(Router(routes, redirect_slashes=False, lifespan=lambda _: gateway.connected()), gateway)
+    app = Middleware(Router(routes, redirect_slashes=False, lifespan=lambda _: gateway.running()), gateway)
     if origins := gateway.settings.allow_origins:
         exposed = ("X-Request-ID", "Retry-After", kserve.JSON_LENGTH)
         return CORSMiddleware(app, origins, ("GET", "HEAD", "POST"), allow_headers=("*",), expose_headers=exposed)
     return app
 
 
-def make_server(gateway: Gateway) -> uvicorn.Server:
+def make_server(gateway: Worker) -> uvicorn.Server:
     patience = int(gateway.settings.upload_timeout + gateway.settings.deadline) + 1
     return http_server(create_app(gateway), partial(FastRefusal, gateway, idle={}), patience)
 

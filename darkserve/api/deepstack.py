@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from darkserve.api import openapi
-from darkserve.api.intake import MAX_FIELD_BYTES, gateway_of, key_fits, read_parts
+from darkserve.api.intake import MAX_FIELD_BYTES, gateway_of, infer, key_fits, read_parts
 from darkserve.api.replies import Failure, UnauthorizedError, json_reply
 from darkserve.errors import ImageError
 from darkserve.options import FRACTION, parse_fraction
@@ -74,7 +74,7 @@ async def detection(request: Request) -> Response:
 async def custom_models(request: Request) -> Response:
     """The detectors' names."""
     await _check_key(request)
-    models = gateway_of(request).models.values()
+    models = gateway_of(request).engines.models.values()
     return json_reply({"success": True, "models": [m.name for m in models if m.version and m.version.task == "detect"]})
 
 
@@ -94,7 +94,7 @@ async def _detect(request: Request, model: str | None) -> Response:
         options: dict[str, float] = {"threshold": parse_fraction("min_confidence", least)}
         if gateway.settings.frigate:
             options["max_detections"] = FRIGATE_MOST
-        found, _, timing_ms = await gateway.infer("detect", model, image, options, lease, request.receive)
+        found, _, timing_ms = await infer(gateway, "detect", model, image, options, lease, request.receive)
     assert isinstance(found, Detections)
     predictions = _predictions(found, FRIGATE_LABELS if gateway.settings.frigate else {})
     labels = list(dict.fromkeys(prediction["label"] for prediction in predictions))

@@ -7,10 +7,10 @@ from typing import Any
 
 from darkserve.api import middleware, native
 from darkserve.api.connection import Connection
-from darkserve.api.intake import query_fields
+from darkserve.api.intake import admit, query_fields
 from darkserve.serve.errors import OverloadedError
 from darkserve.serve.ipc.messages import ModelStatus
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.worker import Worker
 
 _refusal = cache(lambda message: middleware.error_reply("/detect", OverloadedError(message), ""))
 
@@ -18,7 +18,7 @@ _refusal = cache(lambda message: middleware.error_reply("/detect", OverloadedErr
 class FastRefusal(Connection):
     """Makes the handler's own first check as the headers arrive. Whatever passes it goes on to the application."""
 
-    def __init__(self, gateway: Gateway, **arguments: Any) -> None:
+    def __init__(self, gateway: Worker, **arguments: Any) -> None:
         super().__init__(gateway.settings.upload_timeout, **arguments)
         self._gateway = gateway
         self._passed: ModelStatus | None = None  # the model of a request that has passed, until its handler starts
@@ -29,7 +29,7 @@ class FastRefusal(Connection):
         model, self._passed = self._passed, None
         if model:
             with suppress(OverloadedError):  # another worker has taken the place, so the handler refuses it
-                self._gateway.admit(model, lease := self._gateway.lease())
+                admit(self._gateway, model, lease := self._gateway.lease())
                 self.scope["lease"] = lease  # type: ignore[typeddict-unknown-key]
                 self.loop.call_soon(lease.release)  # the handler holds it by then
 

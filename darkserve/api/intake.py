@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from python_multipart import MultipartParser
@@ -14,11 +14,14 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 
 from darkserve.api.replies import UploadTimeoutError
-from darkserve.errors import ImageError, OptionError
-from darkserve.serve.errors import DeadlineError, TooLargeError
+from darkserve.errors import ImageError, OptionError, WrongTaskError
+from darkserve.serve.errors import DeadlineError, OverloadedError, TooLargeError
+from darkserve.serve.ipc.messages import ModelStatus
 from darkserve.serve.settings import human
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.deadline import Deadline, Disconnect
+from darkserve.serve.worker.gateway import Reply
 from darkserve.serve.worker.lease import RequestLease
+from darkserve.serve.worker.worker import Worker
 
 MAX_PARTS = 32
 MAX_FIELD_BYTES = 1 << 16
@@ -39,8 +42,26 @@ class Part(NamedTuple):
         return self.data.decode(errors="replace")
 
 
-def gateway_of(request: Request) -> Gateway:
+def gateway_of(request: Request) -> Worker:
     return request.app.service
+
+
+def admit(worker: Worker, model: ModelStatus, lease: RequestLease | None = None) -> None:
+    """With no lease it takes no place: a request holds none while its body arrives."""
+    if not (lease.join_queue(model.queue) if lease else worker.queue_depth(model) < worker.settings.queue_size):
+        raise OverloadedError("This model's queue (--queue-size) is full. Try again soon")
+
+
+async def infer(
+    worker: Worker, task: str, model: str | None, image: bytes, given: Mapping, lease: RequestLease, left: Disconnect
+) -> Reply:
+    status, version = worker.engines.find(model)
+    if version.task != task:
+        raise WrongTaskError(f"{status.name} cannot {task}. Use /{version.task}")
+    options = version.defaults.updated(given)
+    admit(worker, status, lease)
+    with Deadline(worker.settings.deadline, left):
+        return await worker.gateway.infer(status.name, version, image, options, lease)
 
 
 def headers_of(request: Request) -> Headers:
@@ -86,7 +107,7 @@ async def read_parts(request: Request, lease: RequestLease) -> list[Part] | byte
     if not boundary:
         raise ImageError("The form's Content-Type has no boundary. Let the HTTP library set that header")
     if len(body) > ON_LOOP_BYTES:
-        return await gateway_of(request).in_thread(lease, _split_form, body, boundary)
+        return await lease.run_in(gateway_of(request).threads, _split_form, body, boundary)
     return _split_form(body, boundary)
 
 

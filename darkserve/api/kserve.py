@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from darkserve.api import openapi
+from darkserve.api import intake, openapi
 from darkserve.api.intake import MAX_FIELD_BYTES, ON_LOOP_BYTES, check_size, gateway_of, read_body
 from darkserve.api.replies import Failure, json_reply
 from darkserve.errors import ImageError, OptionError
@@ -78,13 +78,13 @@ async def server_metadata(request: Request) -> Response:
 
 @routes.add("GET", "/health/live")
 async def live(request: Request) -> Response:
-    gateway_of(request).check_live()
+    gateway_of(request).engines.check_live()
     return json_reply({"live": True})
 
 
 @routes.add("GET", "/health/ready")
 async def ready(request: Request) -> Response:
-    gateway_of(request).check_ready()
+    gateway_of(request).engines.check_ready()
     return json_reply({"ready": True})
 
 
@@ -99,13 +99,13 @@ async def index(request: Request) -> Response:
                 "state": "UNAVAILABLE" if status.error else "LOADING",
                 "reason": printable(status.error or ""),
             }
-            for status in gateway_of(request).models.values()
+            for status in gateway_of(request).engines.models.values()
         ]
     )
 
 
 def _find(request: Request) -> tuple[str, Version]:
-    status, version = gateway_of(request).find(request.path_params["model"])
+    status, version = gateway_of(request).engines.find(request.path_params["model"])
     _check_version(request, version.id)
     return status.name, version
 
@@ -156,15 +156,15 @@ async def infer(request: Request) -> Response:
         body = await read_body(request, lease)
         model, version = _find(request)
         if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
-            body = await gateway.in_thread(lease, _expand, body, encoding, gateway.settings.max_body, lease)
+            body = await lease.run_in(gateway.threads, _expand, body, encoding, gateway.settings.max_body, lease)
         length = request.headers.get(JSON_LENGTH)
         if len(body) > ON_LOOP_BYTES:
-            asked, image = await gateway.in_thread(lease, _parse, body, length)
+            asked, image = await lease.run_in(gateway.threads, _parse, body, length)
         else:
             asked, image = _parse(body, length)
         outputs = _chosen_outputs(asked, _output_names(version))
         options = {name: value for name, value in asked.parameters.items() if name not in _PROTOCOL_PARAMETERS}
-        result = (await gateway.infer(version.task, model, image, options, lease, request.receive)).result
+        result = (await intake.infer(gateway, version.task, model, image, options, lease, request.receive)).result
     _check_version(request, result.model_version)
     return _reply(result, asked.id, outputs, request.headers.get("accept-encoding", ""))
 

@@ -10,7 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from darkserve.api import openapi
-from darkserve.api.intake import Headers, Part, gateway_of, headers_of, merge_fields, query_fields, read_parts
+from darkserve.api.intake import (
+    Headers,
+    Part,
+    admit,
+    gateway_of,
+    headers_of,
+    infer,
+    merge_fields,
+    query_fields,
+    read_parts,
+)
 from darkserve.api.replies import Failure, json_reply
 from darkserve.engines.engine import decoded
 from darkserve.errors import ImageError, OptionError
@@ -19,8 +29,9 @@ from darkserve.media.drawing import draw
 from darkserve.options import refusal
 from darkserve.results import Detections
 from darkserve.serve.ipc.messages import ModelStatus
-from darkserve.serve.worker.gateway import Gateway, Reply
+from darkserve.serve.worker.gateway import Reply
 from darkserve.serve.worker.lease import SCRATCH_PER_PIXEL, RequestLease
+from darkserve.serve.worker.worker import Worker
 from darkserve.system.terminal import printable
 
 routes = openapi.Routes("darkserve")
@@ -60,23 +71,23 @@ async def _answer(request: Request, task: str) -> Response:
         if (form := fields.pop("format", "json")) not in (openapi.FORMATS if task == "detect" else ["json"]):
             raise refusal("format", "json, darknet or jpeg" if task == "detect" else "json for a classifier", form)
         try:
-            reply = await gateway.infer(task, fields.pop("model", None), image.data, fields, lease, request.receive)
+            reply = await infer(gateway, task, fields.pop("model", None), image.data, fields, lease, request.receive)
         except ImageError as error:
             raise ImageError(_HOW_TO_SEND) if _TEXT_BODY.match(image.data, 0, 1000) else error from None
         if form == "darknet":
             assert isinstance(reply.result, Detections)
             return Response(result_json(reply.result, image.filename or ""), media_type="application/json")
         if form == "jpeg":
-            return Response(await gateway.in_thread(lease, _drawn, reply, lease), media_type="image/jpeg")
+            return Response(await lease.run_in(gateway.threads, _drawn, reply, lease), media_type="image/jpeg")
     return json_reply({**reply.result.to_dict(), "timing_ms": reply.timing_ms})
 
 
-def admit_unread(gateway: Gateway, in_query: list[tuple[str, str]], headers: Headers) -> ModelStatus | None:
+def admit_unread(gateway: Worker, in_query: list[tuple[str, str]], headers: Headers) -> ModelStatus | None:
     """Refusing before the body keeps an overload cheap. A form may choose among several models, so it must be read."""
-    models, named = gateway.models, dict(in_query).get("model")
+    models, named = gateway.engines.models, dict(in_query).get("model")
     evident = named or len(models) == 1 or b"multipart" not in headers.get(b"content-type", b"").lower()
-    if evident and (model := models.get(named or gateway.default_model or "")):
-        gateway.admit(model)
+    if evident and (model := models.get(named or gateway.engines.default_model or "")):
+        admit(gateway, model)
         return model
     return None
 
@@ -112,7 +123,10 @@ def _drawn(reply: Reply, lease: RequestLease) -> bytes:
 async def models(request: Request) -> Response:
     """Every model, and where it is now."""
     gateway = gateway_of(request)
-    rows = [_model_fields(status, gateway.device, gateway.default_model) for status in gateway.models.values()]
+    rows = [
+        _model_fields(status, gateway.engines.device, gateway.engines.default_model)
+        for status in gateway.engines.models.values()
+    ]
     return json_reply({"models": rows})
 
 
@@ -136,7 +150,7 @@ def _model_fields(status: ModelStatus, device: str, default: str | None) -> dict
 @routes.add("GET", "/healthz")
 async def healthz(request: Request) -> Response:
     """200 unless only a restart from outside can help."""
-    gateway_of(request).check_live()
+    gateway_of(request).engines.check_live()
     return json_reply({"status": "ok"})
 
 
@@ -144,10 +158,10 @@ async def healthz(request: Request) -> Response:
 async def readyz(request: Request) -> Response:
     """200 once every model is warm; 503 until then, and while an engine hangs or restarts."""
     gateway = gateway_of(request)
-    gateway.check_ready()
-    versions = {name: status.version for name, status in gateway.models.items() if status.version}
-    version = versions.get(gateway.default_model or "") or next(iter(versions.values()))
-    return json_reply({"status": "ready", "device": gateway.device, "precision": version.precision})
+    gateway.engines.check_ready()
+    versions = {name: status.version for name, status in gateway.engines.models.items() if status.version}
+    version = versions.get(gateway.engines.default_model or "") or next(iter(versions.values()))
+    return json_reply({"status": "ready", "device": gateway.engines.device, "precision": version.precision})
 
 
 @routes.add("GET", "/metrics", openapi.METRICS)

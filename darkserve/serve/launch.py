@@ -21,7 +21,7 @@ from darkserve.serve.engine.source import find_sources
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import Settings
 from darkserve.serve.supervisor import HttpServer, MakeServer, Supervisor, stop_on_signals
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def run_server(settings: Settings, make_server: MakeServer) -> None:
     if settings.workers:
         Supervisor(shared, sources, listeners, make_server).run(on_ready)
     else:
-        _run_as_one(make_server(Gateway(shared, 0)), EngineService(shared, 0, sources), listeners[0], on_ready)
+        _run_as_one(make_server(Worker(shared, 0)), EngineService(shared, 0, sources), listeners[0], on_ready)
 
 
 def prepare_interpreter() -> None:

@@ -18,7 +18,7 @@ from darkserve.errors import DarkserveError
 from darkserve.serve.engine.service import EngineService
 from darkserve.serve.engine.source import Source
 from darkserve.serve.ipc.state import SharedState
-from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class HttpServer(Protocol):
         """Serve until `should_exit`, then finish the requests under way."""
 
 
-MakeServer = Callable[[Gateway], HttpServer]
+MakeServer = Callable[[Worker], HttpServer]
 
 
 def stop_on_signals(target: "HttpServer | Supervisor") -> None:
@@ -159,7 +159,7 @@ class Supervisor:
         if own is None:
             self._be_engine(child.index)
         _give_way_to_engines()
-        server = self._make_server(Gateway(self._shared, child.index))
+        server = self._make_server(Worker(self._shared, child.index))
         stop_on_signals(server)
         server.run([own])
 

@@ -108,7 +108,7 @@ def main():
     from darkserve.formats import loader
     from darkserve.serve.engine import executors, repository, server, service
     from darkserve.serve.ipc import heartbeat
-    from darkserve.serve.worker import client, gateway
+    from darkserve.serve.worker import client, worker
 
     send, reply, close = client.EngineClient._send, executors.Executors._reply, server.EngineServer.close
 
@@ -135,7 +135,7 @@ def main():
 
     executors.Executors._reply, server.EngineServer.close = reply_unless_mute, close_late
     client.EngineClient._send, loader.open_engine, service.choose_device = send_and_note, RiggedEngine, str
-    gateway.trim_heap, native._answer = trim_unless_broken, answer_and_note
+    worker.trim_heap, native._answer = trim_unless_broken, answer_and_note
     if "RIG_PATIENCE" in os.environ:
         heartbeat.LEAST_SECONDS = heartbeat.MOST_SECONDS = repository.AWAY_SECONDS = float(os.environ["RIG_PATIENCE"])
     cli.main()

@@ -1,8 +1,11 @@
 """A request's share of the server: its memory, its place in a queue and its block of the arena."""
 
+import asyncio
 import math
 import threading
-from typing import Self
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -10,6 +13,8 @@ from darkserve.media.decode import decode
 from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import human
+
+T = TypeVar("T")
 
 SCRATCH_PER_PIXEL = 12  # bytes that a decoder may need beside its result: Pillow holds up to three 4-byte copies
 MEMORY_FULL = "The memory for requests (--request-memory) is full. Try again soon"
@@ -21,7 +26,9 @@ class RequestLease:
     """All is given back when the last holder lets go: a thread or an engine may still be at work after the reply."""
 
     def __init__(self, shared: SharedState, worker: int) -> None:
-        self._shared, self._worker, self._arena = shared, worker, shared.arenas[worker]
+        self._shared = shared
+        self._worker = worker
+        self._arena = shared.arenas[worker]
         self._holders = 1
         self._bytes = 0
         self._queue: int | None = None
@@ -65,24 +72,27 @@ class RequestLease:
         with accounts:
             self._free_block()
             self.take(size)
-            if (offset := self._arena.allocate(size)) is None:
+            offset = self._arena.allocate(size)
+            if offset is None:
                 raise OverloadedError(MEMORY_FULL)
-            self.offset, self._block_bytes = offset, size
+            self.offset = offset
+            self._block_bytes = size
         return self._arena.array(offset, shape)
 
-    def decode(self, data: bytes, channels: int) -> np.ndarray:
+    def decode(self, data: bytes, channels: int, warnings: list[str] | None = None) -> np.ndarray:
         """Into its block. The decoder's own memory counts too, for as long as it runs."""
         scratch = 0
 
         def allocate(shape: tuple[int, ...]) -> np.ndarray:
             nonlocal scratch
             if not scratch:
-                self.take(needed := SCRATCH_PER_PIXEL * shape[0] * shape[1])
+                needed = SCRATCH_PER_PIXEL * shape[0] * shape[1]
+                self.take(needed)
                 scratch = needed
             return self.block(shape)
 
         try:
-            return decode(data, channels, self._shared.settings.max_pixels, allocate=allocate)
+            return decode(data, channels, self._shared.settings.max_pixels, allocate=allocate, warnings=warnings)
         finally:
             self.give_back(scratch)
 
@@ -91,6 +101,13 @@ class RequestLease:
             self._arena.free(self.offset)
             self.give_back(self._block_bytes)
             self._block_bytes = None
+
+    async def run_in(self, threads: Executor, work: Callable[..., T], *arguments: object) -> T:
+        """Runs `work` on a thread, which holds the lease until it is done, even if the request is cancelled."""
+        future = threads.submit(work, *arguments)
+        self.hold()
+        future.add_done_callback(lambda _: self.release())
+        return await asyncio.wrap_future(future)
 
     def hold(self) -> None:
         with accounts:

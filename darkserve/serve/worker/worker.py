@@ -1,0 +1,84 @@
+"""One HTTP worker's parts, and the background tasks that keep them running."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily
+
+from darkserve.serve.ipc.messages import ModelStatus
+from darkserve.serve.ipc.state import SharedState
+from darkserve.serve.metrics import Scrape
+from darkserve.serve.worker.engines import Engines
+from darkserve.serve.worker.gateway import Gateway
+from darkserve.serve.worker.lease import RequestLease, accounts
+from darkserve.system.heap import trim_heap
+from darkserve.system.resources import usable_cores
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 2  # with no request for this long, a worker gives its free memory back to the system
+
+
+class Worker:
+    def __init__(self, shared: SharedState, index: int) -> None:
+        self._shared = shared
+        self._index = index
+        self._busy = asyncio.Event()
+        self.settings = shared.settings
+        self.metrics = shared.metrics["worker", index]
+        self.engines = Engines(shared, index)
+        self.threads = ThreadPoolExecutor(max(2, usable_cores() // len(shared.arenas)), "decode")
+        self.gateway = Gateway(shared, self.engines, self.threads, self.metrics)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        jobs = [self._trim_when_idle, *(engine.stay_connected for engine in self.engines.clients)]
+        tasks = [asyncio.create_task(_exit_on_failure(job)) for job in jobs]
+        try:
+            await self.engines.wait_for_status()
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            self.threads.shutdown(wait=False)
+
+    def lease(self) -> RequestLease:
+        self._busy.set()
+        return RequestLease(self._shared, self._index)
+
+    def queue_depth(self, model: ModelStatus) -> int:
+        """The requests under way for a model, over all workers."""
+        return self._shared.queues.total(model.queue)
+
+    async def scrape(self) -> bytes:
+        """The text of /metrics."""
+        memory = GaugeMetricFamily("darkserve_request_bytes", "Bodies and decoded images in flight")
+        memory.add_metric([], self._shared.memory.total())
+        depth = GaugeMetricFamily("darkserve_queue_depth", "Requests admitted and not yet answered", labels=["model"])
+        for name, model in self.engines.models.items():
+            depth.add_metric([name], self.queue_depth(model))
+        scrape = Scrape(self._shared.metrics.values(), [memory, depth, *self.engines.gauges()])
+        return await asyncio.wrap_future(self.threads.submit(generate_latest, scrape))
+
+    async def _trim_when_idle(self) -> None:
+        while await self._busy.wait():
+            while self._busy.is_set():
+                self._busy.clear()
+                await asyncio.sleep(IDLE_SECONDS)
+            with accounts:
+                self._shared.arenas[self._index].trim()
+            trim_heap()
+
+
+async def _exit_on_failure(job: Callable[[], Awaitable[None]]) -> None:
+    """The worker cannot serve without this task, so its failure ends the process, which is then restarted."""
+    try:
+        await job()
+    except Exception:
+        log.exception("A background task failed, so this process ends")
+        os._exit(1)
