@@ -157,6 +157,18 @@ class Engine(Protocol):
         """The name of the card or processor."""
 
     @property
+    def gpu_index(self) -> int | None:
+        """The number of its GPU. None for an engine that runs on the host."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many calls at once keep it busy."""
+
+    @property
+    def best_batch(self) -> int:
+        """The batch size past which it gains no more speed."""
+
+    @property
     def precision(self) -> Precision:
         """The precision really in use."""
 

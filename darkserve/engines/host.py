@@ -18,6 +18,7 @@ from darkserve.errors import ModelError
 from darkserve.graph.graph import Graph, Node
 from darkserve.graph.int8 import as_int8
 from darkserve.graph.ops import Conv, Input, Local
+from darkserve.system.resources import usable_cores
 
 FP16_OVERFLOW = 65520  # the least number that fp16 rounds to infinity
 
@@ -81,8 +82,12 @@ def processor_name() -> str:
 class HostEngine(ABC):
     """Takes a batch one image at a time: on a CPU that is as fast, and an image's maps stay in the cache."""
 
+    gpu_index: int | None = None
+    best_batch = 4  # enough to hide the cost of a call
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.concurrency = max(2, usable_cores())
 
     @abstractmethod
     def run_one(self, x: np.ndarray) -> tuple[list[np.ndarray], Precision]:

@@ -14,7 +14,7 @@ from darkserve.engines.cuda.pre_post import Header, Purpose
 from darkserve.engines.cuda.schedule import step_bytes, step_flops
 from darkserve.engines.cuda.staging import StagedBatch, Task
 from darkserve.engines.cuda.tuning import time_launches
-from darkserve.engines.cuda.workspace import Slot, Workspace
+from darkserve.engines.cuda.workspace import SLOTS, Slot, Workspace
 from darkserve.engines.engine import (
     NOT_FINITE,
     Boxes,
@@ -38,9 +38,13 @@ LARGEST_UNWARMED_BATCH = 32
 
 
 class CudaEngine:
+    concurrency = SLOTS
+    best_batch = 32
+
     def __init__(self, graph: Graph, precision: Precision, workspace: Workspace) -> None:
         self._gpu, self._asked, self._warm_batch = workspace.gpu, precision, 0
         self.device, self.hardware = f"cuda:{self._gpu.index}", self._gpu.properties.name
+        self.gpu_index = self._gpu.index
         if precision != "fp32" and not self._gpu.properties.arch.tensor_cores:
             log.warning(
                 "%s needs the tensor cores of an RTX card, a T4 or later, so the %s runs in fp32",
