@@ -41,7 +41,7 @@ def median_ms(calls, seconds):
 
 
 def check_detect_image(model, files, weights, pixels, seconds):
-    network, names = darknet.load_net_custom(files.cfg, weights), model.labels
+    network, names = darknet.load_net_custom(files.path, weights), model.labels
     image = darknet.make_image(416, 416, 3)
     darknet.copy_image_from_bytes(image, pixels.tobytes())
 
@@ -76,7 +76,7 @@ def check_detect_image(model, files, weights, pixels, seconds):
 def check_forward(files, weights, graph, blob, targets, seconds):
     heads = zip(graph.detector.heads, graph.run(blob), strict=True)
     expected = np.hstack([[head_rows(graph, head, image, 0) for image in maps] for head, maps in heads])
-    net, passed = dnn.readNetFromDarknet(files.cfg, weights), True
+    net, passed = dnn.readNetFromDarknet(files.path, weights), True
 
     def forward(x):
         net.setInput(x)
@@ -111,7 +111,7 @@ def main():
         Image.fromarray(pixels).save(picture)
         subject = prepare(files, None, image=picture, size=None, class_map=None, device="auto", precision="fp32")
         subject.seeded.write(weights)
-        with darkserve.load(files.cfg, weights) as model:
+        with darkserve.load(files.path, weights) as model:
             print(f"yolov4-tiny at 416x416 on {model._runner.engine.hardware} ({model.device}, {model.precision})")
             passed = check_detect_image(model, files, weights, pixels, seconds)
         on_gpu = {"fp32": dnn.DNN_TARGET_CUDA, "fp16": dnn.DNN_TARGET_CUDA_FP16}

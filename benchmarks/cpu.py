@@ -47,7 +47,7 @@ def measure(name, scratch, seconds):
     subject = prepare(files, weights, image=None, size=None, class_map=None, device="cpu", precision="fp32")
     if subject.seeded:
         subject.seeded.write(weights := scratch / "seeded.weights")
-    peer = cv2.dnn.readNetFromDarknet(str(files.cfg), str(weights))
+    peer = cv2.dnn.readNetFromDarknet(str(files.path), str(weights))
     heads = peer.getUnconnectedOutLayersNames()
     with darkserve.load(name, weights, device="cpu", precision="fp32") as model:
         x = np.random.default_rng(0).random((1, *subject.graph.input_shape), np.float32)

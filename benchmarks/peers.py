@@ -48,7 +48,7 @@ from darkserve.engines.cuda.convolutions.problem import Neighbours
 from darkserve.engines.cuda.schedule import problems
 from darkserve.errors import DarkserveError
 from darkserve.formats.darknet.seeded import seeded_network
-from darkserve.formats.locate import locate_cfg
+from darkserve.formats.locate import locate_model
 from darkserve.graph.int8 import calibrated_by_peaks
 from darkserve.system.resources import usable_cores
 
@@ -76,7 +76,7 @@ def compile_contenders(engine: Any, batch: int) -> None:
 
 def measure(row: Row, peers: list[str], args: argparse.Namespace, parent: Connection) -> None:
     """A worker's life. It sends None when it is ready, its row at each change, and last the convolutions' times."""
-    graph = seeded_network(locate_cfg(row.model)[1]).graph
+    graph = seeded_network(locate_model(row.model)[1]).graph
     row.size = f"{graph.input_shape.width}x{graph.input_shape.height}"
     x = np.random.default_rng(0).random((row.batch, *graph.input_shape), np.float32)
     first_outputs: Outputs = []
@@ -214,7 +214,7 @@ def run(rows: list[Row], args: argparse.Namespace) -> list[Row]:
 
 
 def time_cutlass(rows: list[Row], args: argparse.Namespace) -> None:
-    cfgs = dict.fromkeys(str(locate_cfg(row.model)[1]) for row in rows)
+    cfgs = dict.fromkeys(str(locate_model(row.model)[1]) for row in rows)
     command = [*shlex.split(args.cutlass), *cfgs, "--batch", ",".join(map(str, args.batch))]
     lines = map(json.loads, subprocess.check_output(command, text=True).splitlines())
     times = {(line["model"], line["batch"]): line["ms"] for line in lines}
@@ -243,7 +243,7 @@ def main() -> int:
     if "compile-fp32" in args.peers and set(args.peers) - {*OURS, "compile-fp32"}:
         parser.error("PyTorch is timed in one precision at a time")
     try:
-        names = {model: locate_cfg(model)[0] for model in [*args.models, *args.also]}
+        names = {model: locate_model(model)[0] for model in [*args.models, *args.also]}
     except DarkserveError as error:
         parser.error(str(error))
     models = sorted(names, key=lambda model: names[model] == EXERCISE)

@@ -22,7 +22,7 @@ from darkserve.formats.locate import locate
 
 def create_app() -> FastAPI:
     files, device = locate(os.environ["PLAIN_MODEL"]), os.environ["PLAIN_DEVICE"]
-    graph = read_network(files.cfg, files.weights).graph
+    graph = read_network(files.path, files.weights).graph
     size = graph.input_shape.width, graph.input_shape.height
     dtype = torch.float32 if device == "cpu" else torch.float16
     torch.set_num_threads(1)

@@ -38,7 +38,7 @@ from PIL import Image
 from benchmarks.server_rig import DARKSERVE, ENVIRONMENT, Server, device_bytes, started, wrk
 from darkserve.bench.subject import bench_pixels
 from darkserve.formats.darknet.weights import HEADER
-from darkserve.formats.locate import locate_cfg
+from darkserve.formats.locate import locate_model
 from darkserve.serve.worker.worker import IDLE_SECONDS
 
 Figures = dict[str, Any]
@@ -69,7 +69,7 @@ class Bench:
         folder = self.folder / which
         if not (folder / "model.weights").exists():
             folder.mkdir(exist_ok=True)
-            shutil.copy(locate_cfg(getattr(self.flags, which))[1], folder / "model.cfg")
+            shutil.copy(locate_model(getattr(self.flags, which))[1], folder / "model.cfg")
             self.bench(folder, "--save-weights", folder / "model.weights")
         return folder
 

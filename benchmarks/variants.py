@@ -17,7 +17,7 @@ from darkserve.engines.cuda.schedule import problems
 from darkserve.engines.cuda.tuning import contenders, time_launches
 from darkserve.engines.cuda.workspace import shared_workspace
 from darkserve.formats.darknet.seeded import seeded_network
-from darkserve.formats.locate import locate_cfg
+from darkserve.formats.locate import locate_model
 from darkserve.graph.fused import convolutions
 
 HOPELESS = 3  # times the least cost
@@ -54,7 +54,7 @@ def main() -> None:
     workspace, times, records = shared_workspace(0), {}, []
     print("network, batch: the convolutions' ms by the cost model, by tuning, and by the best of all variants")
     for model in args.models:
-        name, cfg = locate_cfg(model)
+        name, cfg = locate_model(model)
         engine = CudaEngine(seeded_network(cfg).graph, args.precision, workspace)
         for batch in args.batch:
             counts = sweep(engine, batch, times)

@@ -6,6 +6,9 @@ import struct
 import numpy as np
 from PIL import Image
 
+from darkserve.formats.loader import read_model
+from darkserve.formats.locate import locate
+
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255), "white": (255, 255, 255)}
 LABELS = ("red", "green", "blue")
 CELL = 16
@@ -27,6 +30,10 @@ def write_model(folder, name, cfg, arrays, labels=None):
     path = folder / f"{name}.cfg"
     path.write_text(cfg, encoding="utf-8")
     return path
+
+
+def graph_of(model):
+    return read_model(locate(model)).graph
 
 
 def section(kind, **keys):

@@ -12,10 +12,12 @@ from darkserve.engines.choose import require_calibration
 from darkserve.engines.resize import resize
 from darkserve.errors import ModelError
 from darkserve.formats import catalogue
-from darkserve.formats.darknet.network import Size, read_network, with_class_map
+from darkserve.formats.darknet.cfg import Cfg
+from darkserve.formats.darknet.network import with_class_map
 from darkserve.formats.darknet.seeded import SeededWeights, seeded_weights
-from darkserve.formats.loader import runner_of_graph
+from darkserve.formats.loader import read_outline, runner_of_graph
 from darkserve.formats.locate import BUILT_IN, ModelFiles, shipped_cfgs
+from darkserve.formats.network import Size
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import calibrated_by_peaks
 from darkserve.media.decode import decode
@@ -68,22 +70,24 @@ def prepare(
     precision: str,
 ) -> Subject:
     """With no `weights`, seeded ones. Setting their head biases takes one run on `device`, and int8 one in NumPy."""
-    size, class_map = size or files.settings.size, class_map or files.settings.class_map
-    network = read_network(files.cfg, weights, size=size, class_map=class_map)
+    outline = read_outline(files, size=size, class_map=class_map)
+    network = outline.network(outline.read_weights(weights)) if weights else outline.layout
     shape = network.graph.input_shape
     takes_images = network.graph.detector or network.graph.output_shapes[-1][1:] == (1, 1)
     pixels = bench_pixels(image, shape.channels if takes_images else 3)
     if weights:
         require_calibration(network.graph, precision, files.name)
         return Subject(files.name, network.graph, pixels, None)
-    seeded = seeded_weights(files.cfg, size=size)
+    if not isinstance(outline.stored.definition, Cfg):
+        raise ModelError(f"Seeded weights are for a cfg, and {files.path} has none")
+    seeded = seeded_weights(outline.stored.definition, size=outline.size)
     if network.graph.detector:
         floats = "fp16" if precision == "int8" else precision
         with closing(runner_of_graph(seeded.network().graph, files.name, device=device, precision=floats)) as runner:
             outputs = runner.forward(network_input(runner, pixels)[None])
             placement = runner.detect_job(pixels, DetectOptions()).frames[0].placement
         seeded = with_few_boxes(seeded, [output[0] for output in outputs], placement)
-    network = with_class_map(seeded.network(), class_map) if class_map else seeded.network()
+    network = with_class_map(seeded.network(), outline.class_map) if outline.class_map else seeded.network()
     graph = _calibrated(network.graph, files.name, pixels) if precision == "int8" else network.graph
     return Subject(files.name, graph, pixels, seeded)
 

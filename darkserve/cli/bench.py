@@ -16,7 +16,6 @@ from darkserve.engines.engine import Precision
 from darkserve.errors import OptionError
 from darkserve.formats.loader import runner_of_graph
 from darkserve.formats.locate import locate
-from darkserve.formats.text import one_read
 from darkserve.options import parse_count
 from darkserve.system.terminal import printable
 
@@ -91,13 +90,12 @@ def bench(
         raise OptionError("--connections goes with --url")
     device = choose_device(device)
     batches = _parse_batches(batch or ("1,32" if device.startswith("cuda") else "1"))
-    with one_read():
-        files = locate(model or DEFAULT_MODEL, weights, names)
-        if save_weights:
-            Outputs(overwrite, model_paths(files, names, class_map, image)).claim("--save-weights", save_weights)
-        chosen = choose_precision(flags.chosen_precision(precision, half), files.settings.precision)
-        own_weights = None if save_weights else weights_at_hand(files)
-        subject = prepare(files, own_weights, image, flags.parse_size(size), class_map, device, chosen)
+    files = locate(model or DEFAULT_MODEL, weights, names)
+    if save_weights:
+        Outputs(overwrite, model_paths(files, names, class_map, image)).claim("--save-weights", save_weights)
+    chosen = choose_precision(flags.chosen_precision(precision, half), files.settings.precision)
+    own_weights = None if save_weights else weights_at_hand(files)
+    subject = prepare(files, own_weights, image, flags.parse_size(size), class_map, device, chosen)
     if subject.seeded:
         log.info("%s: using seeded weights, which serve for timing but detect nothing real", subject.name)
         if save_weights:

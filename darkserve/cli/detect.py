@@ -17,7 +17,6 @@ from darkserve.cli.saving import LabelFiles, ResultFile, output_folder
 from darkserve.errors import OptionError
 from darkserve.formats.darknet import output as darknet_output
 from darkserve.formats.loader import open_runner
-from darkserve.formats.text import one_read
 from darkserve.media.drawing import draw
 from darkserve.media.inputs import find_inputs, is_video
 from darkserve.media.video.status import SourceStatus
@@ -131,8 +130,7 @@ def detect(
 
     with ExitStack() as stack:
         shards = stack.enter_context(ExitStack())  # they end last, since the outputs read pixels from them
-        loading, outputs = stack.enter_context(ExitStack()), Outputs(overwrite)
-        loading.enter_context(one_read())
+        outputs = Outputs(overwrite)
         if out or save or save_labels or save_crops or out_coco:
             outputs.protect([*inputs.files, *inputs.lists, *inputs.in_skipped_folder])
             outputs.protect(find_model_paths(model, weights, names, class_map))
@@ -153,7 +151,6 @@ def detect(
             class_map=class_map,
         )
         stack.enter_context(closing(runner))
-        loading.close()
         runner.require("detect")
         options = runner.defaults.updated(chosen)
         runner.labels.allowed(options.classes)  # an unknown class is refused once, not for each image

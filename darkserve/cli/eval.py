@@ -29,7 +29,6 @@ from darkserve.evaluation.running import (
     require_labels,
 )
 from darkserve.formats.loader import open_runner
-from darkserve.formats.text import one_read
 from darkserve.options import DetectOptions
 from darkserve.runtime.runner import Runner
 
@@ -141,10 +140,9 @@ def eval(
 
     one = next(iter(checkpoints), None)
     load = partial(open_runner, model, names=names, device=device, size=flags.parse_size(size), class_map=class_map)
-    with one_read():
-        inputs = [source, *checkpoints, *find_model_paths(model, one, names, class_map)]
-        files = EvalOutputs(Outputs(overwrite, inputs), out, plot, confusion, mistakes)
-        runner = open_first(partial(load, precision=first), checkpoints) if ranking else load(one, precision=first)
+    inputs = [source, *checkpoints, *find_model_paths(model, one, names, class_map)]
+    files = EvalOutputs(Outputs(overwrite, inputs), out, plot, confusion, mistakes)
+    runner = open_first(partial(load, precision=first), checkpoints) if ranking else load(one, precision=first)
     with closing(runner):
         runner.require("detect")
         for later in others:  # now, and not after a run over the whole data set

@@ -6,10 +6,8 @@ import typer
 from darkserve.cli import flags
 from darkserve.cli.outputs import Outputs, Overwrite, model_paths
 from darkserve.errors import OptionError
-from darkserve.formats.darknet.network import read_network
-from darkserve.formats.loader import labels_of, weights_file
+from darkserve.formats.loader import read_model
 from darkserve.formats.locate import locate
-from darkserve.formats.text import one_read
 from darkserve.system.terminal import printable
 
 
@@ -37,15 +35,12 @@ def export(
 
     if output.suffix.lower() != ".onnx":
         raise OptionError(f"-o takes the name of an .onnx file, not {output}")
-    with one_read():
-        files = locate(model, weights, names)
-        target = Outputs(overwrite, model_paths(files, names, class_map)).claim("-o", output, _is_exported)
-        input_size = flags.parse_size(size) or files.settings.size
-        network = read_network(
-            files.cfg, weights_file(files), size=input_size, class_map=class_map or files.settings.class_map
-        )
-        labels = labels_of(files, network.graph)
-    exported = export_onnx(network.graph, labels.names, layout)
+    files = locate(model, weights, names)
+    outputs = Outputs(overwrite, model_paths(files, names, class_map))
+    target = outputs.claim("-o", output, _is_exported)
+    on_host = read_model(files, precision="fp32", size=size, class_map=class_map)
+    outputs.protect(on_host.paths)
+    exported = export_onnx(on_host.graph, on_host.labels.names, layout)
     target.write(exported.SerializeToString())
     print(f"{printable(str(output))}: {output.stat().st_size / 1e6:.1f} MB")
     for role, values in (("input", exported.graph.input), ("output", exported.graph.output)):

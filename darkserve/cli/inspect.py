@@ -4,16 +4,10 @@ from typing import Annotated
 import typer
 
 from darkserve.cli import flags
-from darkserve.formats.darknet.network import Network, read_network
-from darkserve.formats.locate import locate_cfg
-from darkserve.formats.settings import read_settings
-from darkserve.formats.text import one_read
-from darkserve.graph.ops import Shape
+from darkserve.formats.loader import read_outline
+from darkserve.formats.locate import locate_main_file
+from darkserve.formats.network import Network, dimensions
 from darkserve.system.terminal import printable
-
-
-def _width_first(shape: Shape) -> str:
-    return f"{shape.width}x{shape.height}x{shape.channels}"
 
 
 def _print_table(name: str, network: Network) -> None:
@@ -27,8 +21,8 @@ def _print_table(name: str, network: Network) -> None:
                 str(layer.number),
                 layer.section,
                 layer.description,
-                _width_first(layer.input_shape),
-                _width_first(layer.output_shape),
+                dimensions(layer.input_shape),
+                dimensions(layer.output_shape),
                 f"{layer.flops / 1e9:.3f}" if layer.flops else "",
             ]
             for layer in network.layers
@@ -36,7 +30,7 @@ def _print_table(name: str, network: Network) -> None:
     )
     classes = f"{graph.detector.classes} classes, " if graph.detector else ""
     print(
-        f"{printable(name)}: input {_width_first(graph.input_shape)} (width, height, channels), "
+        f"{printable(name)}: input {dimensions(graph.input_shape)} (width, height, channels), "
         f"{len(network.layers)} layers, {classes}{_gflops(network):.3f} GFLOPs, "
         f"{network.weights_bytes:,} bytes of weights"
     )
@@ -52,9 +46,9 @@ def inspect(
     as_json: flags.Json = False,
 ) -> None:
     """Print a model's layers with their shapes and GFLOPs. Needs only the cfg."""
-    name, cfg = locate_cfg(model)
-    with one_read():
-        network = read_network(cfg, None, size=flags.parse_size(size) or read_settings(cfg).size)
+    files = locate_main_file(model)
+    name = files.name
+    network = read_outline(files, size=size).layout
     if not as_json:
         _print_table(name, network)
         return

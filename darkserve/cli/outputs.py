@@ -15,7 +15,7 @@ from typing import Annotated, BinaryIO
 import typer
 
 from darkserve.errors import OptionError
-from darkserve.formats.locate import ModelFiles, guess_names, locate
+from darkserve.formats.locate import ModelFiles, locate
 from darkserve.system.atomic import atomic_write
 
 Overwrite = Annotated[
@@ -37,8 +37,7 @@ def identity(path: str | Path) -> Identity | None:
 
 def model_paths(files: ModelFiles, *others: Path | None) -> list[Path | None]:
     """A model's files, for `Outputs.protect`. `others` are those of its flags."""
-    names = guess_names(files.cfg) if files.names_are_a_guess else [files.names]
-    return [files.cfg, files.weights, *names, files.settings.source, files.settings.class_map, *others]
+    return [*files.possible_inputs(), *others]
 
 
 def find_model_paths(model: str | None, weights: Path | None, names: Path | None, *others: Path | None) -> list:

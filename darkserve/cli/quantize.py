@@ -16,18 +16,18 @@ from darkserve.cli.quantize_report import Int8Report, Report, print_report
 from darkserve.engines.choose import choose_device, choose_precision
 from darkserve.errors import ModelError, OptionError
 from darkserve.evaluation.image_lists import images_in
-from darkserve.formats.darknet.network import read_network
-from darkserve.formats.loader import runner_of_graph, weights_file
-from darkserve.formats.locate import locate
+from darkserve.formats.loader import read_outline, runner_of_graph, weights_file
+from darkserve.formats.locate import ModelFiles, format_of, locate
 from darkserve.formats.packed import is_ours, layer_convolutions, scale_tensors, write_packed
-from darkserve.formats.text import is_packed, quoted
+from darkserve.formats.settings import Settings
+from darkserve.formats.text import quoted
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import int8_share
 from darkserve.media.decode import decode
 from darkserve.quantization.calibration import images_that_fit
 from darkserve.quantization.checking import Comparison, compare
 from darkserve.quantization.int8 import eligible_nodes, with_scales, without_sensitive_layers
-from darkserve.quantization.model import mean_bits, pack_model, read_original, unpacked
+from darkserve.quantization.model import mean_bits, original_of, pack_model, unpacked
 from darkserve.quantization.ranges import Rule
 from darkserve.quantization.recipe import Recipe
 
@@ -66,6 +66,12 @@ def _split(images: list[Path], most: int) -> tuple[list[Path], list[Path]]:
     """The images to calibrate on, and some that calibration never sees, if there are enough to spare."""
     unseen = _spread(images, min(len(images) // 4, _MOST_UNSEEN)) if len(images) >= _ENOUGH_TO_SPARE else []
     return _spread([image for image in images if image not in unseen], most), unseen
+
+
+def _read_back(path: Path) -> Graph:
+    """From the file alone, whatever lies beside it."""
+    outline = read_outline(ModelFiles(path.stem, path, path, None, Settings()))
+    return outline.network(outline.read_weights()).graph
 
 
 def quantize(
@@ -108,16 +114,16 @@ def quantize(
         raise OptionError(f"--calibrate: {calibrate} has no images")
     files = locate(model, weights, names)
     source = weights_file(files)
-    for path in filter(is_packed, (files.cfg, source)):
-        raise ModelError(f"{path} is packed already, and a second rounding would add to the first. Use the .weights")
+    for path in (files.path, source):
+        if format_of(path) == "packed":
+            raise ModelError(f"{path} is packed already, and rounding twice loses more. Pack the original model")
     outputs = Outputs(overwrite, [*model_paths(files, source, names, class_map), calibrate, *images])
     target = outputs.claim("-o", output, is_ours)
-    original = read_original(
-        files, source, flags.parse_size(size) or files.settings.size, class_map or files.settings.class_map
-    )
+    outline = read_outline(files, size=size, class_map=class_map)
+    original = original_of(outline, outline.read_weights(source))
     graph = original.network.graph
     if not original.kernels:
-        raise ModelError(f"{files.cfg} has no layer with a kernel, so there is nothing to pack")
+        raise ModelError(f"{files.path} has no layer with a kernel, so there is nothing to pack")
     eligible = eligible_nodes(graph, _parse_fp16_layers(fp16_layers, graph)) if images else []
     with closing(runner_of_graph(graph, files.name, device=device, precision="fp32")) as exact:
         if images and exact.task is None:
@@ -135,7 +141,7 @@ def quantize(
             contents |= scale_tensors(without_sensitive_layers(scaled, inputs) if fp16_layers == "auto" else scaled)
         target.check()
         write_packed(output, original.description, contents)
-        written = read_network(output, output, size=original.size).graph
+        written = _read_back(output)
 
         def compared_in(precision: str) -> Comparison:
             with closing(runner_of_graph(written, output.stem, device=device, precision=precision)) as packed:

@@ -1,5 +1,6 @@
-"""From a model's name or path to a Runner."""
+"""From a model's name or path to a Runner: `locate`, `read_model`, and `HostModel.open`."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,31 +11,62 @@ from darkserve.engines.choose import choose_device, choose_precision, open_engin
 from darkserve.engines.engine import Precision
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats import catalogue
-from darkserve.formats.darknet.network import read_network
-from darkserve.formats.locate import (
-    AnyPath,
-    ModelFiles,
-    as_path,
-    locate,
-    read_labels,
-    read_node_labels,
-    refuse_data_file,
-    with_fitting_names,
-)
-from darkserve.formats.text import one_read
+from darkserve.formats.darknet.network import with_class_map
+from darkserve.formats.labels import Names, choose_names, labels_of
+from darkserve.formats.locate import AnyPath, ModelFiles, as_path, format_of, locate
+from darkserve.formats.network import Network, Size, Weights
+from darkserve.formats.readers import Definition, StoredModel, build, read_stored, read_weights
+from darkserve.formats.settings import Settings
 from darkserve.graph.graph import Graph
-from darkserve.media.image import Size
 from darkserve.options import DetectOptions, parse_size
 from darkserve.runtime.labels import Labels
 from darkserve.runtime.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model that has been read as far as its shapes. A cfg's weights are not needed for that."""
+
+    files: ModelFiles
+    stored: StoredModel
+    settings: Settings  # darkserve.toml's, over those that the model's own file holds
+    size: Size | None  # in place of the model's own
+    class_map: Path | None
+    layout: Network  # its weights are zeros that take no memory
+
+    def read_weights(self, path: Path | None = None) -> Weights:
+        """The model's own weights, unless `path` names others."""
+        path = path or weights_file(self.files)
+        if self.stored.read_weights and path == self.files.path:
+            return self.stored.read_weights(self.layout)
+        return read_weights(path, self.stored.definition, self.layout, self.size)
+
+    def network(self, weights: Weights) -> Network:
+        network = _with_weights(self.stored.definition, self.size, weights)
+        return replace(network, graph=_with_weights_of(self.layout.graph, network.graph))
+
+    def names(self) -> Names:
+        return choose_names(self.files, self.stored.names, self.layout.graph)
+
+    def defaults(self, labels: Labels) -> DetectOptions:
+        try:
+            defaults = _own_defaults(self.layout.graph).updated(self.settings.options)
+            labels.allowed(defaults.classes)
+        except OptionError as error:
+            raise ModelError(f"{self.settings.source}: {error}") from None
+        return defaults
 
 
 @dataclass(frozen=True)
 class HostModel:
     """A model that has been read and has passed every check, and is not on a device yet."""
 
-    files: ModelFiles
-    size: Size | None  # in place of the cfg's
+    name: str
+    paths: tuple[Path, ...]  # every file that was read, the main one first
+    definition: Definition
+    size: Size | None  # in place of the model's own
     graph: Graph
     version: str
     labels: Labels
@@ -44,23 +76,47 @@ class HostModel:
     def open(self, device: str) -> Runner:
         """`device` is one that `choose_device` gave."""
         engine = open_engine(self.graph, device, self.precision)
-        read_weights = partial(_read_other_weights, self.files.cfg.absolute(), self.size)
-        return Runner(self.files.name, self.version, self.graph, engine, self.labels, self.defaults, read_weights)
+        reader = partial(_read_other_weights, self.paths[0].absolute(), self.definition, self.size)
+        return Runner(self.name, self.version, self.graph, engine, self.labels, self.defaults, reader)
 
 
-@one_read()
+def read_outline(files: ModelFiles, *, size: Size | str | None = None, class_map: AnyPath | None = None) -> Outline:
+    """What is not given comes from darkserve.toml, and then from the model's own file."""
+    stored = read_stored(files.path)
+    settings = files.settings.over(stored.settings)
+    input_size = settings.size if size is None else parse_size(size)
+    map_file = as_path(class_map) if class_map else settings.class_map
+    layout = build(stored.definition, None, input_size)
+    if map_file:
+        layout = with_class_map(layout, map_file)
+    return Outline(files, stored, settings, input_size, map_file, layout)
+
+
 def read_model(
     files: ModelFiles, *, precision: str | None = None, size: Size | str | None = None, class_map: AnyPath | None = None
 ) -> HostModel:
-    """What is not given comes from darkserve.toml. Whatever is cheap to check is checked before a download."""
-    chosen = choose_precision(precision, files.settings.precision)
-    input_size = files.settings.size if size is None else parse_size(size)
-    map_file = as_path(class_map) if class_map else files.settings.class_map
-    network = read_network(files.cfg, weights_file(files), size=input_size, class_map=map_file)
-    labels = labels_of(files, network.graph)
-    defaults = defaults_of(files, labels)
+    """Reads and checks all of a model. Whatever is cheap to check is checked before a download."""
+    outline = read_outline(files, size=size, class_map=class_map)
+    chosen = choose_precision(precision, outline.settings.precision)
+    weights = outline.read_weights()
+    network = outline.network(weights)
+    names = outline.names()
+    labels = labels_of(names, files, network.graph)
+    defaults = outline.defaults(labels)
     require_calibration(network.graph, chosen, files.name)
-    return HostModel(files, input_size, network.graph, network.version, labels, defaults, chosen)
+    log.info("%s: model %s, weights %s, names %s", files.name, files.path, weights.path, names.path or "not found")
+    paths = (files.path, weights.path, names.path, files.settings.source, outline.class_map)
+    return HostModel(
+        name=files.name,
+        paths=tuple(filter(None, paths)),
+        definition=outline.stored.definition,
+        size=outline.size,
+        graph=network.graph,
+        version=network.version,
+        labels=labels,
+        defaults=defaults,
+        precision=chosen,
+    )
 
 
 def open_runner(
@@ -75,9 +131,8 @@ def open_runner(
 ) -> Runner:
     """What `darkserve.load` wraps. The server takes the same three steps apart, to make room between them."""
     device = choose_device(device)
-    with one_read():
-        on_host = read_model(locate(model, weights, names), precision=precision, size=size, class_map=class_map)
-    return on_host.open(device)
+    files = locate(model, weights, names)
+    return read_model(files, precision=precision, size=size, class_map=class_map).open(device)
 
 
 def runner_of_graph(
@@ -88,7 +143,7 @@ def runner_of_graph(
     numbers = [str(k) for k in range(detector.classes if detector else graph.output_shapes[-1].channels)]
     labels = Labels(numbers, graph.tree, None, detector.class_map if detector else None)
     engine = open_engine(graph, choose_device(device), choose_precision(precision))
-    return Runner(name, version, graph, engine, labels, DetectOptions())
+    return Runner(name, version, graph, engine, labels, _own_defaults(graph))
 
 
 def weights_file(files: ModelFiles) -> Path:
@@ -98,32 +153,41 @@ def weights_file(files: ModelFiles) -> Path:
     if files.shipped and files.name in catalogue.CATALOGUE:
         return catalogue.pull(files.name)
     raise ModelError(
-        f"No weights are found for {files.cfg}. Put {files.cfg.stem}.weights beside it, or name them with --weights."
+        f"No weights are found for {files.path}. Put {files.path.stem}.weights beside it, or name them with --weights."
     )
 
 
-def labels_of(files: ModelFiles, graph: Graph) -> Labels:
-    files, class_map = with_fitting_names(files, graph), graph.detector.class_map if graph.detector else None
-    node_names = read_node_labels(files, graph) if class_map is not None and files.names else None
-    return Labels(read_labels(files, graph), graph.tree, node_names, class_map, named=files.names is not None)
+def _own_defaults(graph: Graph) -> DetectOptions:
+    return DetectOptions().updated(graph.detector.defaults if graph.detector else {})
 
 
-def defaults_of(files: ModelFiles, labels: Labels) -> DetectOptions:
+def _with_weights(definition: Definition, size: Size | None, weights: Weights) -> Network:
     try:
-        defaults = DetectOptions().updated(files.settings.options)
-        labels.allowed(defaults.classes)
-    except OptionError as error:
-        raise ModelError(f"{files.settings.source}: {error}") from None
-    return defaults
+        network = build(definition, weights.arrays, size)
+    except ModelError as error:
+        raise ModelError(f"{weights.path}, for {error}") from None
+    graph = network.graph
+    if weights.kernels or weights.scales:
+        from darkserve.formats.packed import with_quantization
+
+        graph = with_quantization(graph, weights)
+    return replace(network, graph=graph, version=weights.version)
 
 
-def _read_other_weights(cfg: Path, size: Size | None, current: Graph, weights: Path) -> tuple[Graph, str]:
-    refuse_data_file(weights, "weights")
-    network = read_network(cfg, weights, size=size)
-    if _structure(network.graph) != _structure(current):
-        raise ModelError(f"{cfg} has changed since the model was loaded. Load the model again.")
-    new = network.graph
-    return replace(current, nodes=new.nodes, calibration=new.calibration, packed=new.packed), network.version
+def _with_weights_of(graph: Graph, other: Graph) -> Graph:
+    return replace(graph, nodes=other.nodes, calibration=other.calibration, packed=other.packed)
+
+
+def _read_other_weights(
+    main: Path, definition: Definition, size: Size | None, current: Graph, path: Path
+) -> tuple[Graph, str]:
+    layout = build(definition, None, size)
+    if format_of(main) == "darknet":
+        now = build(read_stored(main).definition, None, size)
+        if _structure(now.graph) != _structure(layout.graph):  # the weights may be for the new cfg
+            raise ModelError(f"{main} has changed since the model was loaded. Load the model again.")
+    weights = read_weights(path, definition, layout, size)
+    return _with_weights_of(current, _with_weights(definition, size, weights).graph), weights.version
 
 
 def _structure(graph: Graph) -> list[object]:

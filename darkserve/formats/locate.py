@@ -2,14 +2,15 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.side_files import TOOLS_NAMES_FILES, is_data_file, read_data, read_names
-from darkserve.formats.settings import Settings, read_settings
-from darkserve.formats.text import find_mentioned, is_packed, one_read, quoted, suggestion
-from darkserve.graph.graph import Graph
+from darkserve.formats.darknet.side_files import TOOLS_NAMES_FILES, is_data_file, read_data
+from darkserve.formats.settings import FILE_NAME, Settings, read_settings
+from darkserve.formats.text import find_mentioned, quoted, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +23,34 @@ _ROOT = _PACKAGE if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parent
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
+Format = Literal["darknet", "packed"]
+
+_SUFFIXES: dict[str, Format] = {".cfg": "darknet", ".safetensors": "packed"}  # in a folder, the first one found wins
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
-    cfg: Path  # a packed model is its own cfg, weights and names
-    weights: Path | None
-    names: Path | None
-    settings: Settings
+    path: Path  # the main file: a cfg, or a file that holds all of the model
+    weights: Path | None  # None if a cfg's are not found
+    names: Path | None  # None leaves them to the model's own file, or to a guess
+    settings: Settings  # darkserve.toml's
     shipped: bool = False  # the cfg was found by its name
-    names_are_a_guess: bool = False  # they are used only if their count fits
+
+    def possible_inputs(self) -> list[Path | None]:
+        """Every file that reading the model may open."""
+        names = [self.names] if self.names else [find_names(self.path), *guess_names(self.path)]
+        return [self.path, self.weights, *names, self.settings.source, self.settings.class_map]
+
+
+def format_of(path: Path) -> Format:
+    """By the file's ending or, since a packed file may have any name, its first bytes."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(10)[4:] == b'\0\0\0\0{"':  # an 8-byte length, and a JSON object
+                    return "packed"
+    return _SUFFIXES.get(path.suffix.lower(), "darknet")
 
 
 def as_path(path: AnyPath) -> Path:
@@ -58,8 +78,8 @@ def shipped_cfgs() -> dict[str, Path]:
     return {cfg.stem: cfg for folder in ("cfg", f"models/{BUILT_IN}") for cfg in files_in(_ROOT / folder, ".cfg")}
 
 
-def locate_cfg(model: AnyPath | None) -> tuple[str, Path]:
-    """A model's name and its cfg."""
+def locate_model(model: AnyPath | None) -> tuple[str, Path]:
+    """A model's name and its main file."""
     given = BUILT_IN if model is None else os.fsdecode(model)
     if model is None or not os.path.exists(given):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         shipped = shipped_cfgs()
@@ -73,92 +93,56 @@ def locate_cfg(model: AnyPath | None) -> tuple[str, Path]:
     if not path.is_dir():
         refuse_data_file(path, "a model")
         return model_name(path), path
-    cfgs = files_in(path, ".cfg") or files_in(path, ".safetensors")
-    if len(cfgs) != 1:
-        raise ModelError(f"{path} holds {f'several cfgs: {_listed(cfgs)}. Name one.' if cfgs else 'no .cfg file'}")
-    return model_name(path), cfgs[0]
+    found = next(filter(None, (files_in(path, suffix) for suffix in _SUFFIXES)), [])
+    if not found:
+        raise ModelError(f"{path} holds no .cfg or packed file")
+    if len(found) > 1:
+        raise ModelError(f"{path} holds several models: {_listed(found)}. Name one.")
+    return model_name(path), found[0]
 
 
-@one_read()
+def locate_main_file(model: AnyPath | None) -> ModelFiles:
+    """Finds as much as a model's shapes need: its main file and darkserve.toml."""
+    name, path = locate_model(model)
+    shipped = model is None or not as_path(model).exists()
+    return ModelFiles(name, path, None, None, _settings_beside(path), shipped)
+
+
 def locate(model: AnyPath | None, weights: AnyPath | None = None, names: AnyPath | None = None) -> ModelFiles:
-    name, cfg = locate_cfg(model)
-    settings, shipped = read_settings(cfg), model is None or not as_path(model).exists()
-    if is_packed(cfg):
-        weights, names = weights or cfg, names or (cfg if read_names(cfg, 0) else None)
-    weights_file = as_path(weights) if weights else settings.file("weights") or _find_weights(cfg)
+    """Finds a model's files. It reads only darkserve.toml and .data files."""
+    return with_other_files(locate_main_file(model), weights, names)
+
+
+def with_other_files(files: ModelFiles, weights: AnyPath | None, names: AnyPath | None) -> ModelFiles:
+    """With the weights and names that are given, or else darkserve.toml's. Both are also sought beside a cfg."""
+    path = files.path
+    settings = files.settings
+    weights_file = as_path(weights) if weights else settings.file("weights")
+    if weights_file is None:
+        weights_file = _find_weights(path) if format_of(path) == "darknet" else path
     if weights_file:
         refuse_data_file(weights_file, "weights")
-    names_file = as_path(names) if names else settings.file("names") or _find_names(cfg)
-    if names_file and (
-        names_file.suffix.lower() == ".data" or is_data_file(names_file)
-    ):  # it is what Darknet's commands take
-        names_file = _names_of_data(names_file)
-    guess = None if names_file else next(iter(guess_names(cfg)), None)
-    files = ModelFiles(name, cfg, weights_file, names_file or guess, settings, shipped, guess is not None)
-    log.info("%s: cfg %s, weights %s, names %s", name, cfg, files.weights or "not found", files.names or "not found")
-    return files
+    names_file = as_path(names) if names else settings.file("names")
+    if names_file and (names_file.suffix.lower() == ".data" or is_data_file(names_file)):
+        names_file = _names_of_data(names_file)  # it is what Darknet's commands take
+    if names_file is None and format_of(path) == "darknet":
+        names_file = find_names(path)
+    return replace(files, weights=weights_file, names=names_file)
 
 
-def with_fitting_names(files: ModelFiles, graph: Graph) -> ModelFiles:
-    """With a guess at the names file settled by the network's class count: the first that fits, or none."""
-    if not files.names_are_a_guess:
-        return files
-    class_map = graph.detector.class_map if graph.detector else None
-    counts = [_classes(graph), *([] if class_map is None else [len(class_map)])]
-    for path in guess_names(files.cfg):
-        try:
-            if any(len(read_names(path, count)) == count for count in counts):
-                if path != files.names:
-                    log.info("%s: names %s, since the count of %s does not fit", files.name, path, files.names)
-                return replace(files, names=path, names_are_a_guess=False)
-        except ModelError as error:
-            log.warning("%s", error)
-    return replace(files, names=None, names_are_a_guess=False)
-
-
-def read_labels(files: ModelFiles, graph: Graph) -> list[str]:
-    """A label for each class id that the model reports."""
-    files = with_fitting_names(files, graph)
-    class_map = graph.detector.class_map if graph.detector else None
-    if class_map is None:
-        return read_node_labels(files, graph)
-    if files.names and len(labels := read_names(files.names, len(class_map))) == len(class_map) != _classes(graph):
-        return labels
-    nodes = read_node_labels(files, graph)
-    return [nodes[node] for node in class_map]
-
-
-def read_node_labels(files: ModelFiles, graph: Graph) -> list[str]:
-    """A label for each class that the network scores: with a class map, still one for each node of the tree."""
-    files, classes = with_fitting_names(files, graph), _classes(graph)
-    if not classes:
-        return []
-    if files.names:
-        labels = read_names(files.names, classes)
-        if len(labels) == classes:
-            return labels
-        class_map = graph.detector.class_map if graph.detector else None
-        if graph.tree and class_map is not None and len(labels) == len(class_map):  # they name the map's classes
-            named = dict(zip(class_map.tolist(), labels, strict=True))
-            return [named.get(node, name) for node, name in enumerate(graph.tree.names)]
-        raise ModelError(
-            f"{files.names} has {len(labels)} names, but {files.cfg.name} has {classes} classes. "
-            "Use the names file that the model was trained with, one label a line."
-        )
-    log.warning(
-        "%s: no names file with %d labels is found, so the labels are class numbers. "
-        "Put %s.names beside the cfg, or give the file with --names.",
-        *(files.name, classes, files.cfg.stem),
-    )
-    return [str(number) for number in range(classes)]
-
-
-def _classes(graph: Graph) -> int:
-    """0 for a network that gives a map, and so neither detects nor classifies."""
-    if graph.detector:
-        return graph.detector.heads[0].classes
-    channels, height, width = graph.output_shapes[0]
-    return channels if height == width == 1 else 0
+def _settings_beside(path: Path) -> Settings:
+    """The darkserve.toml beside a model's main file, unless it is another model's."""
+    toml = path.with_name(FILE_NAME)
+    if format_of(path) == "darknet" or not toml.exists():
+        return read_settings(toml)
+    if cfgs := files_in(path.parent, ".cfg"):
+        why = f"it belongs to {cfgs[0].name}"
+    elif "weights" in (settings := read_settings(toml)).paths:
+        why = "it names weights, so it belongs to a cfg"
+    else:
+        return settings
+    log.warning("%s is not used for %s: %s. Give %s a folder of its own.", toml, path.name, why, path.name)
+    return Settings()
 
 
 def files_in(folder: Path, suffix: str) -> list[Path]:
@@ -199,22 +183,23 @@ def _belongs(weights: Path, stem: str) -> bool:
     return stem in (weights.stem, weights.stem.rpartition("_")[0])
 
 
-def _find_names(cfg: Path) -> Path | None:
-    for candidate in files_in(cfg.parent, ".names"):
-        if candidate.stem == cfg.stem:
+def find_names(model: Path) -> Path | None:
+    """The names beside a model's main file that are surely its own."""
+    for candidate in files_in(model.parent, ".names"):
+        if candidate.stem == model.stem:
             return candidate
-    if (data := _only(files_in(cfg.parent, ".data"))) and (mention := _names_mention(data)):
+    if (data := _only(files_in(model.parent, ".data"))) and (mention := _names_mention(data)):
         if found := find_mentioned(mention, data):
             return found
         log.warning("%s: its names file %r is not found", data, mention)
     return None
 
 
-def guess_names(cfg: Path) -> list[Path]:
-    beside = {path.name.lower(): path for suffix in (".txt", ".labels") for path in files_in(cfg.parent, suffix)}
-    return list(
-        filter(None, [_only(files_in(cfg.parent, ".names")), *map(beside.get, (*TOOLS_NAMES_FILES, "labels.txt"))])
-    )
+def guess_names(model: Path) -> list[Path]:
+    """The files beside a model's main file that may hold its names, the likeliest first."""
+    beside = {path.name.lower(): path for suffix in (".txt", ".labels") for path in files_in(model.parent, suffix)}
+    guesses = [_only(files_in(model.parent, ".names")), *map(beside.get, (*TOOLS_NAMES_FILES, "labels.txt"))]
+    return list(filter(None, guesses))
 
 
 def _names_mention(data: Path) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -17,8 +17,11 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from safetensors import SafetensorError
 
 from darkserve.errors import ModelError
+from darkserve.formats.darknet.cfg import Cfg, parse_cfg
+from darkserve.formats.darknet.side_files import parse_tree
+from darkserve.formats.network import Network, Weights
 from darkserve.formats.records import Arrays, Record
-from darkserve.formats.text import open_model_file, packed_files
+from darkserve.formats.text import open_model_file
 from darkserve.graph.columns import Levels, PackedKernel, unpack, words_in
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import can_be_int8
@@ -43,15 +46,6 @@ class Description(BaseModel, strict=True, frozen=True):
     trees: dict[str, str] = {}  # the text of each tree file, by the cfg's name for it
     map: list[NonNegativeInt] | None = None
     settings: dict[str, Any] = {}  # as in darkserve.toml, less the paths
-
-
-class Stored(NamedTuple):
-    """A file's arrays and SHA-256, as `read_weights` gives them, and what only a packed file has."""
-
-    arrays: Arrays
-    digest: str
-    kernels: Mapping[Record, PackedKernel]
-    scales: Mapping[int, Scales]  # by layer
 
 
 def scale_tensors(graph: Graph) -> dict[str, np.ndarray]:
@@ -122,12 +116,27 @@ def is_ours(path: Path) -> bool:
         return file.read(64)[8:].startswith(b'{"__metadata__":{"%s"' % _KEY.encode())
 
 
-def read_description(path: Path) -> Description:
-    return _read(path)[0]
+class PackedFile:
+    """A packed model's bytes, which have passed their checksum."""
+
+    def __init__(self, path: Path) -> None:
+        with open_model_file(path) as file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise ModelError(f"{path} is too large for a packed model: the limit is {MAX_BYTES >> 30} GiB")
+            self._data = file.read()
+        self.path = path
+        self.description = _checked(path, self._data)
+
+    def definition(self) -> Cfg:
+        own = self.description
+        trees = {mention: parse_tree(text, f"{self.path}, tree") for mention, text in own.trees.items()}
+        return replace(parse_cfg(own.cfg, str(self.path), trees.get), class_map=own.map)
+
+    def read_weights(self, layout: Network) -> Weights:
+        return _unpack(self.path, self.description, self._data, layout.records)
 
 
-def read_packed(path: Path, records: Sequence[Record]) -> Stored:
-    description, data = _read(path)
+def _unpack(path: Path, description: Description, data: bytes, records: Sequence[Record]) -> Weights:
     with _as_damage(path):
         tensors = safetensors.numpy.load(data)
     arrays, kernels = neutral_statistics(records), {}
@@ -156,7 +165,7 @@ def read_packed(path: Path, records: Sequence[Record]) -> Stored:
         arrays[record.name] = values
     if spare := sorted(name for name in tensors if name[:1].isdigit()):
         raise ModelError(f"{path} was packed for another cfg: this one has no use for its tensor {spare[0]!r}")
-    return Stored(arrays, hashlib.sha256(data).hexdigest(), kernels, _read_scales(path, tensors))
+    return Weights(path, arrays, hashlib.sha256(data).hexdigest(), kernels, _read_scales(path, tensors))
 
 
 def _read_scales(path: Path, tensors: Mapping[str, np.ndarray]) -> dict[int, Scales]:
@@ -172,13 +181,13 @@ def _read_scales(path: Path, tensors: Mapping[str, np.ndarray]) -> dict[int, Sca
     return scales
 
 
-def with_stored(graph: Graph, path: Path, stored: Stored) -> Graph:
+def with_quantization(graph: Graph, stored: Weights) -> Graph:
     """The graph that was built from `stored.arrays`, with the file's int8 scales and packed kernels."""
     nodes, calibration = layer_convolutions(graph), {}
     for layer, scales in stored.scales.items():
         index = nodes.get(layer, 0)
         if not can_be_int8(graph, index) or len(scales.filters) != graph.nodes[index].shape.channels:
-            raise ModelError(f"{path} was packed for another cfg: its int8 scales do not fit layer {layer}")
+            raise ModelError(f"{stored.path} was packed for another cfg: its int8 scales do not fit layer {layer}")
         calibration[index] = scales
     return replace(graph, calibration=calibration, packed=packed_convolutions(graph, stored.arrays, stored.kernels))
 
@@ -200,19 +209,6 @@ def _as_damage(path: Path) -> Iterator[None]:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, SafetensorError):
         raise ModelError(f"{path} is damaged: its header cannot be read. Copy it or make it again.") from None
-
-
-def _read(path: Path) -> tuple[Description, bytes]:
-    if (known := packed_files.get()) is None:
-        known = {}
-    with open_model_file(path) as file:
-        status = os.fstat(file.fileno())
-        if status.st_size > MAX_BYTES:
-            raise ModelError(f"{path} is too large for a packed model: the limit is {MAX_BYTES >> 30} GiB")
-        if (key := (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)) not in known:
-            data = file.read()
-            known[key] = _checked(path, data), data
-    return known[key]
 
 
 def _checked(path: Path, data: bytes) -> Description:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from darkserve.errors import ModelError
-from darkserve.formats.text import find_mentioned, is_packed, numbered_lines, quoted, read_text, suggestion
+from darkserve.formats.text import find_mentioned, numbered_lines, quoted, read_text, suggestion
 from darkserve.options import DetectOptions
 
 FILE_NAME = "darkserve.toml"
@@ -45,14 +45,23 @@ class Settings:
     def class_map(self) -> Path | None:
         return self.file("map")
 
+    def over(self, others: "Settings") -> "Settings":
+        """These settings, with `others` for what they leave out."""
+        return Settings(
+            source=self.source or others.source,
+            paths=self.paths,
+            size=self.size or others.size,
+            precision=self.precision or others.precision,
+            options={**others.options, **self.options},
+        )
 
-def read_settings(cfg: Path) -> Settings:
-    if is_packed(cfg):  # it has its own; a darkserve.toml beside it is another model's
-        from darkserve.formats.packed import read_description
 
-        own = read_description(cfg).settings
-        return _checked(cfg, {key: own[key] for key in ("size", "precision", *_OPTIONS) if key in own})
-    path = cfg.with_name(FILE_NAME)
+def stored_settings(path: Path, table: Mapping[str, Any]) -> Settings:
+    """Those that a model's own file holds. A key that this version does not know is ignored."""
+    return _checked(path, {key: value for key, value in table.items() if key in _KEYS and _KEYS[key] is not _PATH})
+
+
+def read_settings(path: Path) -> Settings:
     if not path.exists():
         return Settings()
     try:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from darkserve.errors import ModelError
 
@@ -37,29 +36,6 @@ def open_model_file(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from error
-
-
-def is_packed(path: Path) -> bool:
-    """Whether it is, or is named as, a safetensors file: those start with an 8-byte length and a JSON object."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return path.suffix.lower() == ".safetensors" or file.read(10)[4:] == b'\0\0\0\0{"'
-    return False
-
-
-packed_files: ContextVar[dict[object, Any] | None] = ContextVar("packed_files", default=None)
-
-
-@contextmanager
-def one_read() -> Iterator[None]:
-    """Within this, a packed file is read and checked once, though it serves as cfg, settings, weights and names."""
-    outer = packed_files.get()
-    token = packed_files.set({} if outer is None else outer)
-    try:
-        yield
-    finally:
-        packed_files.reset(token)
 
 
 def read_text(path: Path, kind: str, errors: str = "strict") -> str:

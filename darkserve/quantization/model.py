@@ -4,16 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from darkserve.errors import ModelError
-from darkserve.formats.darknet.cfg import Cfg, read_cfg
-from darkserve.formats.darknet.network import Network, Size, build_network, read_arrays, with_class_map
-from darkserve.formats.darknet.side_files import read_names
-from darkserve.formats.loader import defaults_of, labels_of
-from darkserve.formats.locate import ModelFiles, with_fitting_names
+from darkserve.formats.darknet.cfg import Cfg
+from darkserve.formats.labels import labels_of
+from darkserve.formats.loader import Outline
+from darkserve.formats.network import Network, Size, Weights
 from darkserve.formats.packed import (
     Description,
     as_columns,
@@ -22,8 +19,8 @@ from darkserve.formats.packed import (
     neutral_statistics,
     packed_convolutions,
 )
+from darkserve.formats.readers import Definition, build
 from darkserve.formats.records import Arrays, Record
-from darkserve.formats.text import read_text
 from darkserve.graph.columns import PackedKernel, unpack
 from darkserve.graph.graph import Graph
 from darkserve.graph.ops import Conv
@@ -35,7 +32,7 @@ Contents = dict[str, np.ndarray | PackedKernel]
 
 @dataclass(frozen=True, eq=False)
 class Original:
-    cfg: Cfg
+    definition: Definition
     size: Size | None
     network: Network
     arrays: Arrays  # with batch normalisation folded into the kernels and biases
@@ -46,16 +43,10 @@ class Original:
         return kernel_records(self.network.records)
 
 
-def read_original(files: ModelFiles, weights: Path, size: Size | None, class_map: Path | None) -> Original:
-    cfg = read_cfg(files.cfg)
-    arrays, _ = read_arrays(weights, build_network(cfg, None, size=size), resized=size is not None)
-    try:
-        network = build_network(cfg, arrays, size=size)
-    except ModelError as error:
-        raise ModelError(f"{weights}, for {error}") from None
-    network = with_class_map(network, class_map) if class_map else network
-    folded = _folded(network.records, arrays)
-    return Original(cfg, size, network, folded, _describe(files, cfg, network.graph, size))
+def original_of(outline: Outline, weights: Weights) -> Original:
+    network = outline.network(weights)
+    folded = _folded(network.records, weights.arrays)
+    return Original(outline.stored.definition, outline.size, network, folded, _describe(outline))
 
 
 def pack_model(
@@ -67,7 +58,7 @@ def pack_model(
 ) -> Contents:
     """`advance` is called once for each kernel."""
     graph, arrays = original.network.graph, original.arrays
-    sensitive, binary = _sensitive_layers(graph, original.kernels), _binary_layers(original.cfg)
+    sensitive, binary = _sensitive_layers(graph, original.kernels), _binary_layers(original.definition)
     steerable = _steerable_nodes(graph, original.kernels, arrays) if images else {}
     contents: Contents = dict(arrays)
     steered: dict[int, Record] = {}
@@ -102,7 +93,7 @@ def unpacked(original: Original, contents: Mapping[str, np.ndarray | PackedKerne
             arrays[record.name], kernels[record] = from_columns(record, unpack(*array, target)), array
         elif array is not None:
             arrays[record.name] = array
-    graph = build_network(original.cfg, arrays, size=original.size).graph
+    graph = build(original.definition, arrays, original.size).graph
     return replace(original.network.graph, nodes=graph.nodes, packed=packed_convolutions(graph, arrays, kernels))
 
 
@@ -126,25 +117,30 @@ def _folded(records: tuple[Record, ...], arrays: Arrays) -> Arrays:
     return folded
 
 
-def _describe(files: ModelFiles, cfg: Cfg, graph: Graph, size: Size | None) -> Description:
+def _describe(outline: Outline) -> Description:
+    cfg = outline.stored.definition
+    graph = outline.layout.graph
+    names = outline.names()
+    # A bad names file or darkserve.toml can be mended now, but not once it is in the packed file.
+    outline.defaults(labels_of(names, outline.files, graph))
+    class_map = graph.detector.class_map if graph.detector else None
+    size = outline.size and list(outline.size)
+    settings = {"size": size, "precision": outline.settings.precision, **outline.settings.options}
+    return Description(
+        cfg=cfg.text,
+        names=names.values or None,
+        trees=_tree_texts(cfg),
+        map=None if class_map is None else class_map.tolist(),
+        settings={key: value for key, value in settings.items() if value is not None},
+    )
+
+
+def _tree_texts(cfg: Cfg) -> dict[str, str]:
     trees = {}
     for mention in filter(None, (section.path("tree") for section in cfg.layers if "tree" in section.asked)):
         if tree := cfg.find_tree(mention):
             trees[mention] = "".join(map("{} {}\n".format, tree.names, tree.parents.tolist()))
-    class_map = graph.detector.class_map if graph.detector else None
-    files = with_fitting_names(files, graph)
-    labels = labels_of(files, graph)
-    defaults_of(files, labels)  # a bad darkserve.toml can be mended now, but not once it is in the file
-    counts = [len(labels.names), *([graph.detector.heads[0].classes] if graph.detector else [])]
-    readings = [read_names(files.names, count) for count in counts] if files.names else []
-    settings = {"size": size and list(size), "precision": files.settings.precision, **files.settings.options}
-    return Description(
-        cfg=read_text(files.cfg, "cfg", errors="replace"),
-        names=next((names for names in readings if names and len(names) in counts), None),
-        trees=trees,
-        map=None if class_map is None else class_map.tolist(),
-        settings={key: value for key, value in settings.items() if value is not None},
-    )
+    return trees
 
 
 def _sensitive_layers(graph: Graph, kernels: list[Record]) -> set[int]:

@@ -11,7 +11,7 @@ from benchmarks.peer_table import CARDS, Row, markdown, roofline_ms
 from darkserve.formats.darknet.cfg import read_cfg
 from darkserve.formats.darknet.network import read_network
 from darkserve.formats.darknet.seeded import seeded_network
-from darkserve.formats.locate import locate_cfg
+from darkserve.formats.locate import locate_model
 from tests.networks import section
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +48,7 @@ def test_the_torch_module_computes_the_graph(model, cfg):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_network import TorchNetwork
 
-    graph = seeded_network(read_cfg(locate_cfg(model or cfg)[1]), size=(96, 64) if model else None).graph
+    graph = seeded_network(read_cfg(locate_model(model or cfg)[1]), size=(96, 64) if model else None).graph
     x = np.random.default_rng(0).random((2, *graph.input_shape), np.float32)
     with torch.no_grad():
         outputs = TorchNetwork(graph).to(memory_format=torch.channels_last)(torch.tensor(x))
@@ -57,7 +57,7 @@ def test_the_torch_module_computes_the_graph(model, cfg):
 
 
 def test_the_roofline_is_the_longer_of_arithmetic_and_traffic():
-    graph = read_network(locate_cfg("conv-relu-pool")[1], None).graph
+    graph = read_network(locate_model("conv-relu-pool")[1], None).graph
     flops, values = 2 * 512 * 512 * 9 * 32 * 32, 2 * 512 * 32 * 32 + 512 * 512 * 9
     assert roofline_ms(graph, 1, CARDS["H200"]) == pytest.approx(flops / 798e9)
     assert roofline_ms(graph, 1, CARDS["H200"]._replace(terabytes=0.1)) == pytest.approx(2 * values / 0.1e9)

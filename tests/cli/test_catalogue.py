@@ -10,7 +10,7 @@ from darkserve.cli.pull import pull
 from darkserve.formats import catalogue
 from darkserve.formats.darknet.network import read_network
 from darkserve.formats.darknet.weights import HEADER
-from darkserve.formats.locate import locate_cfg
+from darkserve.formats.locate import locate_model
 
 WEIGHTS = HEADER + bytes(range(256)) * 4000
 
@@ -50,7 +50,7 @@ def change_entry(**fields):
 
 def test_each_size_is_what_its_cfg_reads():
     for name, entry in catalogue.CATALOGUE.items():
-        assert read_network(locate_cfg(name)[1], None).weights_bytes == entry.size
+        assert read_network(locate_model(name)[1], None).weights_bytes == entry.size
 
 
 @pytest.mark.parametrize("checksum", [{}, {"checksum": f"md5:{hashlib.md5(WEIGHTS).hexdigest()}"}])
@@ -102,8 +102,8 @@ def test_with_no_network_the_message_says_how_to_do_it_by_hand(server):
 
 
 def test_a_catalogue_name_is_a_model(server):
-    size = read_network(locate_cfg("yolov4-tiny")[1], None).weights_bytes
-    server.body = HEADER.ljust(size, b"\0")
+    size = read_network(locate_model("yolov4-tiny")[1], None).weights_bytes
+    server.body = HEADER.ljust(size, b"<")  # each weight is 0.0115
     change_entry(size=size, checksum=f"sha256:{hashlib.sha256(server.body).hexdigest()}")
     model = darkserve.load("yolov4-tiny", device="reference")
     assert (model.labels[16], model.version) == ("dog", hashlib.sha256(server.body).hexdigest()[:12])

@@ -310,3 +310,22 @@ def test_mutated_weights_give_a_finite_model_or_an_error(original, edits, end):
         graph = read_network(original[0], mutant).graph
         arrays = [value for node in graph.nodes for value in vars(node.op).values() if isinstance(value, np.ndarray)]
         assert all(np.isfinite(array).all() for array in arrays)
+
+
+@pytest.mark.parametrize(("written", "layer"), [(0.01, 0), (0.5, 2), (0.9, 2), (0.99, 2)])
+def test_weights_whose_tail_is_still_zeros_are_refused(tmp_path, written, layer):
+    cfg, weights = save(tmp_path, cfg_text("[conv] filters=4 [conv] filters=32 [conv] filters=64 size=1"))
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: 20 if layer == 0 else int(len(whole) * written)].ljust(len(whole), b"\0"))
+    with pytest.raises(ModelError, match=f"layer {layer} are zeros, so the file is only partly written"):
+        read_network(cfg, weights)
+
+
+def test_pruned_weights_are_not_taken_for_unwritten_ones(tmp_path):
+    cfg, weights = save(tmp_path, cfg_text("[conv] filters=64 [conv] filters=8"))
+    values = np.fromfile(weights, "<f4")
+    values[5:][np.random.default_rng(0).random(len(values) - 5) < 0.9] = 0
+    values[-40:] = 0
+    values[-41] = 1
+    values.tofile(weights)
+    assert read_network(cfg, weights).version

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.network import read_network
-from darkserve.formats.locate import locate, read_labels, read_node_labels
+from darkserve.formats.labels import labels_of
+from darkserve.formats.loader import read_outline
+from darkserve.formats.locate import locate
 from darkserve.formats.text import find_mentioned
 from tests.darknet.samples import DETECTOR, cfg_text
 
@@ -20,15 +21,19 @@ def write(name, text=""):
     return Path(name)
 
 
-def labels(model, class_map=None, reader=read_labels, **given):
-    files = locate(model, **given)
-    return reader(files, read_network(files.cfg, None, class_map=class_map).graph)
+def read_labels(model, class_map=None, **given):
+    outline = read_outline(locate(model, **given), class_map=class_map)
+    return labels_of(outline.names(), outline.files, outline.layout.graph)
+
+
+def labels(model, class_map=None, **given):
+    return list(read_labels(model, class_map, **given).names)
 
 
 def test_a_model_is_named_after_its_folder_or_its_file(monkeypatch):
     cfg = write("pets/net-1.1.cfg")
     write("pets/._net-1.1.cfg")
-    assert [(files.name, files.cfg) for files in map(locate, ("pets/", cfg))] == [("pets", cfg), ("net-1.1", cfg)]
+    assert [(files.name, files.path) for files in map(locate, ("pets/", cfg))] == [("pets", cfg), ("net-1.1", cfg)]
     monkeypatch.chdir("pets")
     assert locate(".").name == "pets"
 
@@ -37,7 +42,7 @@ def test_a_path_wins_over_a_shipped_name():
     shipped = locate("yolov4-tiny")
     assert (shipped.shipped, shipped.weights, labels("yolov4-tiny")[16]) == (True, None, "dog")
     cfg = write("yolov4-tiny/mine.cfg")
-    assert (locate("yolov4-tiny").cfg, locate("yolov4-tiny").shipped) == (cfg, False)
+    assert (locate("yolov4-tiny").path, locate("yolov4-tiny").shipped) == (cfg, False)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +126,7 @@ def test_a_map_takes_names_of_the_nodes_or_of_its_own_classes():
     assert labels("m", class_map) == ["dog", "cat"]
     write("m/net.names", "hound\npuss\n")
     assert labels("m", class_map) == ["hound", "puss"]
-    assert labels("m", class_map, read_node_labels) == ["n0", "puss", "hound"]
+    assert read_labels("m", class_map).paths([0, 1]) == [["n0", "hound"], ["n0", "puss"]]
 
 
 @pytest.mark.parametrize("size", ['"608x352"', "[608, 352]", "'608 X 352'"])

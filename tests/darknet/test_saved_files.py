@@ -7,7 +7,8 @@ import pytest
 
 from darkserve.formats.darknet.network import read_network
 from darkserve.formats.darknet.side_files import read_class_map, read_data, read_names, read_tree
-from darkserve.formats.locate import locate, read_labels
+from darkserve.formats.loader import read_model
+from darkserve.formats.locate import locate
 from tests.darknet.samples import DETECTOR, layout, normal, save
 
 ANY_FILE = {
@@ -98,7 +99,7 @@ def test_a_data_file_from_the_training_machine_in_a_folder_with_accents(tmp_path
     cfg.with_name("étiquettes.txt").write_text("chat\nchien\n")
     files = locate(cfg.parent)
     assert (files.name, files.weights) == ("mes modèles", weights)
-    assert read_labels(files, read_network(cfg, weights).graph) == ["chat", "chien"]
+    assert read_model(files).labels.names == ("chat", "chien")
 
 
 @pytest.mark.parametrize("channels", [1, 4])

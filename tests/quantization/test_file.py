@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 import darkserve
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.network import read_network
 from darkserve.formats.packed import sealed
 from darkserve.graph.int8 import as_int8
+from tests.networks import graph_of
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
 
@@ -45,13 +45,13 @@ def test_the_version_1_file_still_means_the_same():
 
 def test_int8_steps_in_version_1_still_mean_the_same(tmp_path):
     fields, tensors = parts()
-    first, second = (node.op for node in read_network(VERSION_1, VERSION_1).graph.nodes[1:3])
+    first, second = (node.op for node in graph_of(VERSION_1).nodes[1:3])
     step, steps = np.float32([0.004]), np.linspace(0.002, 0.02, len(second.bias), dtype=np.float32)
     (path := tmp_path / "a").write_bytes(sealed(fields, tensors | {"int8.1.input": step, "int8.1.filters": steps}))
     x, steps = np.linspace(0, 3, 96, dtype=np.float32).reshape(1, 3, 4, 8), steps.reshape(-1, 1, 1, 1)
     rounded = replace(second, weights=np.rint(second.weights / steps).clip(-128, 127) * steps)
     expected = rounded.run(np.rint(first.run(x) / step).clip(-128, 127) * step)
-    graph = as_int8(read_network(path, path).graph)
+    graph = as_int8(graph_of(path))
     (layer,) = (index for index, node in enumerate(graph.nodes) if node.layer == 1)
     np.testing.assert_allclose(
         replace(graph, outputs=(layer,), nodes=graph.nodes[: layer + 1]).run(x)[0], expected, atol=1e-6
@@ -63,7 +63,7 @@ def test_the_documented_format_is_enough_to_read_it():
     fields, tensors = parts()
     assert fields["version"] == 1
     assert sorted(fields["bits"].values()) == [1, 2, 4, 8]
-    for node in read_network(VERSION_1, VERSION_1).graph.nodes[1:]:
+    for node in graph_of(VERSION_1).nodes[1:]:
         name, kernel = f"{node.layer}.kernel", node.op.weights.reshape(node.shape.channels, -1)
         bits, words, levels = fields["bits"][name], tensors[f"{name}.words"], tensors[f"{name}.levels"]
         for (column, row), weight in np.ndenumerate(kernel):

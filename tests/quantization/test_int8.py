@@ -11,7 +11,6 @@ from darkserve import load
 from darkserve.engines.choose import open_engine
 from darkserve.engines.host import round_weights
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.network import read_network
 from darkserve.formats.packed import sealed
 from darkserve.graph.columns import unpack
 from darkserve.graph.int8 import as_int8
@@ -20,6 +19,7 @@ from darkserve.quantization import int8
 from tests import networks
 from tests.cli.running import darkserve, json_lines, refusal, write_scene
 from tests.darknet.samples import cfg_text, save
+from tests.networks import graph_of
 from tests.quantization.test_quantize import CONV, DEEP, ODD_LAYERS, photos, quantize
 from tests.serve import running as serving
 
@@ -39,10 +39,6 @@ def write_colours(folder, gains=(1,)):
     bias, kernel = networks.detector_arrays()
     arrays += [bias, np.pad(kernel, ((0, 0), (0, 1), (0, 0), (0, 0)))]
     return networks.write_model(folder, "colours", cfg, arrays, networks.LABELS)
-
-
-def graph_of(packed):
-    return read_network(packed, packed).graph
 
 
 def int8_layers(packed):

@@ -7,11 +7,10 @@ from PIL import Image
 
 from darkserve import load
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.network import read_network
-from darkserve.formats.packed import read_description
+from darkserve.formats.packed import PackedFile
 from tests.cli.running import darkserve, json_lines, labels, refusal, write_scene
 from tests.darknet.samples import DETECTOR, cfg_text, save
-from tests.networks import scene
+from tests.networks import graph_of, scene
 from tests.serve import running as serving
 
 CONV = "[convolutional] size=3 pad=1 activation=leaky batch_normalize=1 filters=8"
@@ -49,7 +48,7 @@ def photos(folder, count, seed=0):
 
 
 def error_on(folder, cfg, packed):
-    original, rounded = read_network(cfg, cfg.with_suffix(".weights")).graph, read_network(packed, packed).graph
+    original, rounded = graph_of(cfg), graph_of(packed)
     images = [Image.open(path).resize(original.input_shape[:0:-1]) for path in folder.iterdir()]
     x = np.float32(images).transpose(0, 3, 1, 2) / 255
     exact = original.run(x)[-1]
@@ -128,10 +127,10 @@ def test_every_kind_of_weights_survives(tmp_path, name, calibrated):
 
 
 def test_an_xnor_layer_is_kept_exactly_in_one_bit(tmp_path):
-    cfg, weights = save(tmp_path, cfg_text(f"{CONV} xnor=1"))
+    cfg, _ = save(tmp_path, cfg_text(f"{CONV} xnor=1"))
     report = quantize(cfg, packed := tmp_path / "a.safetensors")
     assert report["mean_bits"] == 1
-    exact, kept = (read_network(*files).graph.nodes[-1].op for files in ((cfg, weights), (packed, packed)))
+    exact, kept = (graph_of(model).nodes[-1].op for model in (cfg, packed))
     np.testing.assert_allclose(kept.weights, exact.weights, rtol=1e-6)
     np.testing.assert_allclose(kept.bias, exact.bias, atol=1e-6)
 
@@ -139,7 +138,7 @@ def test_an_xnor_layer_is_kept_exactly_in_one_bit(tmp_path):
 def test_sensitive_layers_keep_more_bits_and_the_mean_says_so(tmp_path):
     cfg, weights = save(tmp_path, DEEP)
     report = quantize(cfg, packed := tmp_path / "a.safetensors", "--bits", 2)
-    assert list(read_description(packed).bits.values()) == [8, 2, 8, 2, 2, 2, 8]
+    assert list(PackedFile(packed).description.bits.values()) == [8, 2, 8, 2, 2, 2, 8]
     sensitive, others = 216 + 72 + 56, 3 * 576 + 288
     assert report["mean_bits"] == pytest.approx((8 * sensitive + 2 * others) / (sensitive + others))
     assert (report["bytes"], report["weights_bytes"]) == (packed.stat().st_size, weights.stat().st_size)
@@ -208,3 +207,16 @@ def test_bad_requests_are_refused_and_lose_nothing(detector_cfg, tmp_path):
     assert "overwrite" in refused(output=link)
     assert "packed already" in refused(model=packed, output=packed)
     assert not (tmp_path / "new.safetensors").exists()
+
+
+def test_a_toml_beside_a_packed_file_is_used_or_named(detector_cfg, tmp_path, caplog):
+    detector_cfg.with_name("darkserve.toml").write_text("size = 32\nmax_detections = 1\n")
+    (folder := tmp_path / "alone").mkdir()
+    quantize(detector_cfg, packed := folder / "a.safetensors")
+    white = np.full((32, 32, 3), 255, np.uint8)
+    (folder / "darkserve.toml").write_text("max_detections = 2")
+    model = load(packed, device="reference")
+    assert (model.input_size, len(model.detect(white))) == ((32, 32), 2)
+    (folder / "other.cfg").touch()
+    assert len(load(packed, device="reference").detect(white)) == 1
+    assert "darkserve.toml is not used for a.safetensors: it belongs to other.cfg" in caplog.text

@@ -183,15 +183,15 @@ def test_bad_files_leave_the_old_model_serving_and_new_folders_are_found(tmp_pat
 
 
 def test_weights_that_change_while_they_are_read_are_read_again(detector_cfg, monkeypatch):
-    weights, read_network, gains = detector_cfg.with_suffix(".weights"), loader.read_network, [5]
+    weights, read_weights, gains = detector_cfg.with_suffix(".weights"), loader.read_weights, [5]
 
     def read_and_meddle(*arguments, **options):
-        network = read_network(*arguments, **options)
+        read = read_weights(*arguments, **options)
         if gains:
             write_weights(weights.with_suffix(".new"), *detector_arrays(gains.pop())).rename(weights)
-        return network
+        return read
 
-    monkeypatch.setattr(loader, "read_network", read_and_meddle)
+    monkeypatch.setattr(loader, "read_weights", read_and_meddle)
     settings = SimpleNamespace(weights=None, names=None, class_map=None, size=None, precision=None)
     runner = source.Source("colours", str(detector_cfg), settings, required=True).read().open("reference")
     assert runner.version == version_of(weights)

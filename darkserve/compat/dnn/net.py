@@ -14,7 +14,7 @@ from darkserve.compat.rows import SCORES, head_rows, suppressed
 from darkserve.engines.choose import choose_device, choose_precision
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats.darknet.cfg import Section, read_cfg
-from darkserve.formats.darknet.network import build_network, read_arrays
+from darkserve.formats.darknet.network import build_network, read_darknet_weights
 from darkserve.formats.loader import runner_of_graph
 from darkserve.formats.locate import model_name
 from darkserve.media.image import Size
@@ -49,7 +49,7 @@ class Net:
         self._name, self._cfg = model_name(cfg), read_cfg(cfg)
         self._filters = [_Filter.of(section) for section in self._cfg.layers if is_head(section)]
         layout = build_network(self._cfg, None)
-        self._arrays = read_arrays(weights, layout, resized=False)[0] if weights else None
+        self._arrays = read_darknet_weights(weights, layout, resized=False).arrays if weights else None
         self.input_shape, self.is_detector = layout.graph.input_shape, bool(self._filters)
         self._layers, self._outputs = [Layer("_input", "")], []
         for section in self._cfg.layers:

@@ -3,19 +3,19 @@
 import logging
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from darkserve.errors import ModelError
-from darkserve.formats.darknet.side_files import parse_tree, path_value, read_tree
-from darkserve.formats.text import find_mentioned, is_packed, numbered_lines, quoted, read_text, suggestion
+from darkserve.formats.darknet.side_files import path_value, read_tree
+from darkserve.formats.network import MAX_LAYERS
+from darkserve.formats.text import find_mentioned, numbered_lines, quoted, read_text, suggestion
 from darkserve.graph.heads import WordTree
 
 log = logging.getLogger(__name__)
 
-MAX_LAYERS = 4096
 MAX_LINES = 65536
 MAX_LIST = 1024
 MAX_INTEGER = 1 << 20
@@ -146,6 +146,7 @@ class Section:
 @dataclass(frozen=True, eq=False)
 class Cfg:
     source: str  # what messages call it
+    text: str
     net: Section
     layers: tuple[Section, ...]
     find_tree: Callable[[str], WordTree | None]  # from the value of a `tree` key
@@ -177,7 +178,7 @@ def parse_cfg(text: str, source: str = "cfg", find_tree: Callable[[str], WordTre
         raise ModelError(f"{source}, line {sections[0].line}: a cfg starts with [net], not [{sections[0].name}]")
     if len(sections) == 1:
         raise ModelError(f"{source} has no layers after [net]. Was it cut short?")
-    return Cfg(source, sections[0], tuple(sections[1:]), cache(find_tree))
+    return Cfg(source, text, sections[0], tuple(sections[1:]), cache(find_tree))
 
 
 def _add_option(section: Section, line: str, number: int) -> None:
@@ -194,14 +195,6 @@ def _add_option(section: Section, line: str, number: int) -> None:
 
 
 def read_cfg(path: Path) -> Cfg:
-    """Of a .cfg file or a packed model."""
-    if is_packed(path):
-        from darkserve.formats.packed import read_description
-
-        packed = read_description(path)
-        trees = {mention: parse_tree(text, f"{path}, tree") for mention, text in packed.trees.items()}
-        return replace(parse_cfg(packed.cfg, str(path), trees.get), class_map=packed.map)
-
     def find_tree(mention: str) -> WordTree | None:
         found = find_mentioned(mention, path)
         return read_tree(found) if found else None

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from darkserve.formats.darknet.lowering import Lowering, dimensions
+from darkserve.formats.darknet.lowering import Lowering
+from darkserve.formats.network import dimensions
 from darkserve.graph.ops import Add, Concat, Multiply, Shape, Slice
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from darkserve.errors import ModelError
 from darkserve.formats.darknet.cfg import Cfg, Section
+from darkserve.formats.network import MAX_CHANNELS, MAX_MAP_VALUES, MAX_WEIGHTS_BYTES, dimensions
 from darkserve.formats.records import Arrays, Record, Role
 from darkserve.formats.text import quoted
 from darkserve.graph.activations import ACTIVATIONS
@@ -17,12 +18,7 @@ from darkserve.graph.graph import GraphBuilder
 from darkserve.graph.heads import Head, WordTree
 from darkserve.graph.ops import Add, ChannelNorm, Conv, Gather, Input, Local, Multiply, Op, Shape
 
-MAX_SIDE = 16384
-MAX_WINDOW = 1024
-MAX_CHANNELS = 1 << 24  # of all maps together
-MAX_MAP_VALUES = 1 << 29
 MAX_REARRANGED_VALUES = 1 << 26  # in the whole network: each needs an index, which is built at once
-MAX_WEIGHTS_BYTES = 4 << 30
 
 _ACROSS_CHANNELS = {
     "normalize_channels": ChannelNorm("relu", 1e-4),
@@ -50,10 +46,6 @@ class FoundHead(NamedTuple):
     head: Head
     value: int
     section: Section
-
-
-def dimensions(shape: Shape) -> str:
-    return f"{shape.width}x{shape.height}x{shape.channels}"
 
 
 class Lowering:

@@ -1,53 +1,26 @@
 """A cfg and its weights, as a graph."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats.darknet.cfg import Cfg, read_cfg
-from darkserve.formats.darknet.lowering import MAX_CHANNELS, MAX_SIDE, Lowering, MisfitError
+from darkserve.formats.darknet.lowering import Lowering, MisfitError
 from darkserve.formats.darknet.sections import SECTIONS, check_supported, warn_of_slips
 from darkserve.formats.darknet.side_files import read_class_map
 from darkserve.formats.darknet.weights import HEADER, read_weights
-from darkserve.formats.records import Arrays, Record
-from darkserve.formats.text import is_packed, one_read
+from darkserve.formats.network import MAX_CHANNELS, MAX_SIDE, Layer, Network, Size, Weights
+from darkserve.formats.records import Arrays
 from darkserve.graph.graph import Graph
 from darkserve.graph.heads import AnchorHead, Detector, GridHead
 from darkserve.graph.ops import Add, Shape, Upsample
 
-Size = tuple[int, int]  # width, height
 
-
-class Layer(NamedTuple):
-    """A row of the layer table."""
-
-    number: int
-    section: str
-    description: str
-    input_shape: Shape
-    output_shape: Shape
-    flops: int
-
-
-@dataclass(frozen=True, eq=False)
-class Network:
-    graph: Graph
-    layers: tuple[Layer, ...]
-    records: tuple[Record, ...]  # the arrays of its weights file, in order
-    version: str = ""  # the start of that file's SHA-256; empty if no file was read
-
-    @property
-    def weights_bytes(self) -> int:
-        return len(HEADER) + sum(record.bytes for record in self.records)
-
-
-@one_read()
 def read_network(
     cfg: Path, weights: Path | None, *, size: Size | None = None, class_map: Path | None = None
 ) -> Network:
@@ -55,29 +28,17 @@ def read_network(
     parsed = read_cfg(cfg)
     network = build_network(parsed, None, size=size)
     if weights is not None:
-        network = _with_weights(parsed, network, weights, size)
+        read = read_darknet_weights(weights, network, resized=size is not None)
+        try:
+            network = replace(build_network(parsed, read.arrays, size=size), version=read.version)
+        except ModelError as error:
+            raise ModelError(f"{weights}, for {error}") from None
     return network if class_map is None else with_class_map(network, class_map)
 
 
-def _with_weights(cfg: Cfg, layout: Network, weights: Path, size: Size | None) -> Network:
-    def built(arrays: Arrays, digest: str) -> Network:
-        try:
-            return replace(build_network(cfg, arrays, size=size), version=digest[:12])
-        except ModelError as error:
-            raise ModelError(f"{weights}, for {error}") from None
-
-    if not is_packed(weights):
-        return built(*read_arrays(weights, layout, resized=size is not None))
-    from darkserve.formats.packed import read_packed, with_stored
-
-    stored = read_packed(weights, layout.records)
-    network = built(stored.arrays, stored.digest)
-    return replace(network, graph=with_stored(network.graph, weights, stored))
-
-
-def read_arrays(weights: Path, layout: Network, resized: bool) -> tuple[Arrays, str]:
-    """The arrays of a .weights file, and its SHA-256."""
-    return read_weights(weights, layout.records, partial(_explain_length, layout, resized))
+def read_darknet_weights(path: Path, layout: Network, resized: bool) -> Weights:
+    """`layout` is the network with no arrays; `resized` says that it is not at the cfg's own size."""
+    return read_weights(path, layout.records, partial(_explain_length, layout, resized))
 
 
 def build_network(cfg: Cfg, arrays: Arrays | None, *, size: Size | None = None) -> Network:
@@ -131,7 +92,8 @@ def _lower(cfg: Cfg, input_shape: Shape, arrays: Arrays | None) -> Network:
         layers.append(Layer(section.layer, section.name, net.description, *shapes, flops))
     graph = _finish(net)
     net.values.clear()  # a deferred value refers back to `net`, and that cycle would keep the weights alive
-    return Network(graph, tuple(layers), tuple(net.records))
+    weights_bytes = len(HEADER) + sum(record.bytes for record in net.records)
+    return Network(graph, tuple(layers), tuple(net.records), weights_bytes)
 
 
 def _finish(net: Lowering) -> Graph:

@@ -4,8 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from darkserve.formats.darknet.lowering import MAX_WINDOW, Deferred, Lowering, dimensions
+from darkserve.formats.darknet.lowering import Deferred, Lowering
 from darkserve.formats.darknet.weighted_layers import blur, describe_window, read_strides
+from darkserve.formats.network import MAX_WINDOW, dimensions
 from darkserve.graph.ops import Add, ChannelNorm, Concat, Constant, Pool, ResponseNorm, Shape, Slice, Softmax, Upsample
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from darkserve.formats.darknet.cfg import Cfg, read_cfg
-from darkserve.formats.darknet.network import Network, Size, build_network
+from darkserve.formats.darknet.network import build_network
 from darkserve.formats.darknet.weights import write_weights
+from darkserve.formats.network import Network, Size
 from darkserve.formats.records import Arrays, Record
 from darkserve.graph.activations import activate
 from darkserve.graph.graph import Graph, Node

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from darkserve.errors import ModelError
-from darkserve.formats.text import is_packed, numbered_lines, open_model_file, quoted, read_text
+from darkserve.formats.text import numbered_lines, open_model_file, quoted, read_text
 from darkserve.graph.heads import WordTree
 
 TOOLS_NAMES_FILES = ("classes.txt", "_darknet.labels")  # as labelImg and Label Studio, and Roboflow, write them
@@ -19,10 +19,6 @@ _DATA_KEYS = {"classes", "train", "valid", "names", "labels", "backup"}
 
 def read_names(path: Path, classes: int) -> list[str]:
     """The labels, however many there are. A blank line is a class only where the count needs it to be."""
-    if is_packed(path):
-        from darkserve.formats.packed import read_description
-
-        return read_description(path).names or []
     if path.suffix.lower() in YAML_SUFFIXES:
         return yaml_names(read_yaml(path), path)
     lines = [line for _, line in numbered_lines(read_text(path, "names").rstrip())]

@@ -3,7 +3,8 @@
 import numpy as np
 
 from darkserve.formats.darknet.cfg import Section
-from darkserve.formats.darknet.lowering import MAX_WINDOW, Lowering
+from darkserve.formats.darknet.lowering import Lowering
+from darkserve.formats.network import MAX_WINDOW
 from darkserve.graph.ops import Add, Conv, Local, Pair, Shape
 
 Statistics = tuple[np.ndarray, np.ndarray, np.ndarray]  # scale, mean, variance

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from darkserve.errors import ModelError
-from darkserve.formats.records import Arrays, Record
+from darkserve.formats.network import Weights
+from darkserve.formats.records import Arrays, Record, refuse_unwritten
 from darkserve.formats.text import open_model_file
 from darkserve.system.atomic import atomic_write
 
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 HEADER = struct.pack("<iiiQ", 0, 2, 5, 0)
 
 
-def read_weights(path: Path, records: Sequence[Record], explain: Callable[[int], str]) -> tuple[Arrays, str]:
-    """The arrays and the file's SHA-256. `explain` says why the arrays might take some other number of bytes."""
+def read_weights(path: Path, records: Sequence[Record], explain: Callable[[int], str]) -> Weights:
+    """`explain` says why the arrays might take some other number of bytes than the records need."""
     with open_model_file(path) as file, ThreadPoolExecutor(1) as hasher:
         start = file.read(256)
         header_bytes, transposed = _read_header(path, start)
@@ -54,7 +55,8 @@ def read_weights(path: Path, records: Sequence[Record], explain: Callable[[int],
             if record.flipped or (transposed and record.role == "matrix"):
                 values = values.reshape(-1, record.shape[0]).T
             arrays[record.name] = np.ascontiguousarray(values).reshape(record.shape)
-    return arrays, digest.hexdigest()
+    refuse_unwritten(path, records, arrays)
+    return Weights(path, arrays, digest.hexdigest())
 
 
 def _read_header(path: Path, start: bytes) -> tuple[int, bool]:

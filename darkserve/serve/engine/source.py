@@ -11,9 +11,8 @@ from pathlib import Path
 
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats.loader import HostModel, read_model, weights_file
-from darkserve.formats.locate import ModelFiles, locate, locate_cfg, model_name, with_fitting_names
-from darkserve.formats.settings import FILE_NAME, read_settings
-from darkserve.formats.text import is_packed, one_read
+from darkserve.formats.locate import ModelFiles, format_of, locate_main_file, locate_model, model_name, with_other_files
+from darkserve.formats.settings import FILE_NAME
 from darkserve.serve.settings import Settings
 
 Stamp = set[tuple[Path, int, int, int]]
@@ -49,8 +48,8 @@ class Source:
     def _stamp(self, files: ModelFiles | None = None) -> Stamp:
         paths: list[Path | None] = [*self._wanted, self._settings.weights, self._settings.names]
         if files := files or self._files:
-            names = files.names or files.cfg.with_suffix(".names")
-            paths += [files.cfg, files.weights, names, files.cfg.with_name(FILE_NAME)]
+            names = files.names or files.path.with_suffix(".names")
+            paths += [files.path, files.weights, names, files.path.with_name(FILE_NAME)]
         elif self.path:
             with suppress(OSError):
                 paths += [*self.path.glob("*"), *self.path.glob("backup/*")]
@@ -68,32 +67,34 @@ class Source:
     def _locate(self) -> ModelFiles:
         """A file that has been chosen stays chosen, until darkserve.toml names another."""
         self._tried = self._stamp()
-        cfg = locate_cfg(self._model)[1]
-        named = read_settings(cfg).paths
-        self._wanted = [cfg.parent / path.replace("\\", "/") for path in named.values()]
+        files = locate_main_file(self._model)
+        named = files.settings.paths
+        self._wanted = [files.path.parent / path.replace("\\", "/") for path in named.values()]
         self._tried = self._stamp()
-        weights, names = self._settings.weights, self._settings.names
-        if (chosen := self._files) and chosen.cfg == cfg:
+        weights = self._settings.weights
+        names = self._settings.names
+        if (chosen := self._files) and chosen.path == files.path:
             if named.get("weights") == chosen.settings.paths.get("weights"):
                 weights = chosen.weights
-            if named.get("names") == chosen.settings.paths.get("names") and not chosen.names_are_a_guess:
+            if named.get("names") == chosen.settings.paths.get("names"):
                 names = chosen.names
-        files = locate(self._model, weights, names)
+        files = with_other_files(files, weights, names)
         return replace(files, name=self.name, weights=weights_file(files))
 
-    @one_read()
     def _read(self, tries: int = 3) -> HostModel:
         settings, files = self._settings, self._locate()
         before = self._stamp(files)
         model = read_model(files, precision=settings.precision, size=settings.size, class_map=settings.class_map)
         if not model.labels.names:
-            raise ModelError(f"{files.cfg} neither detects nor classifies, so there is nothing to serve")
+            raise ModelError(f"{files.path} neither detects nor classifies, so there is nothing to serve")
         if self._stamp(files) != before:
             if tries == 1:
                 raise ModelError(f"The files of {self.name} keep changing while they are read")
             return self._read(tries - 1)  # what was read may be half old and half new
-        fitting = with_fitting_names(files, model.graph).names  # of several guesses
-        self._files, self._wanted, self._tried = files, [*self._wanted, fitting], before | _stamp_of([fitting])
+        self._files = files
+        self._wanted += model.paths
+        known = {path for path, *_ in before}
+        self._tried = before | _stamp_of(path for path in model.paths if path not in known)
         return model
 
 
@@ -109,7 +110,8 @@ def _stamp_of(paths: Iterable[Path | None]) -> Stamp:
 def in_folder(settings: Settings) -> list[Source]:
     """One for each subfolder and packed file of --models."""
     paths = sorted(settings.models_folder.iterdir()) if settings.models_folder else []
-    models = [path for path in paths if not path.name.startswith((".", "__")) and (path.is_dir() or is_packed(path))]
+    visible = [path for path in paths if not path.name.startswith((".", "__"))]
+    models = [path for path in visible if path.is_dir() or format_of(path) != "darknet"]
     return [Source(model_name(path), str(path), settings, required=False) for path in models]
 
 
@@ -118,7 +120,7 @@ def find_sources(settings: Settings) -> list[Source]:
     named: tuple[str | None, ...] = settings.models or (() if settings.models_folder else (None,))
     if settings.models_folder and not settings.models_folder.is_dir():
         raise OptionError(f"--models takes a folder of model folders, and {settings.models_folder} is no folder")
-    sources = [Source(locate_cfg(model)[0], model, settings, required=True) for model in named] + in_folder(settings)
+    sources = [Source(locate_model(model)[0], model, settings, required=True) for model in named] + in_folder(settings)
     names = [source.name for source in sources]
     if not names and not settings.watch:
         raise OptionError(f"{settings.models_folder} has no subfolders. To serve a model's own folder, drop --models")
