@@ -50,8 +50,10 @@ def network_input(runner: Runner, pixels: np.ndarray) -> np.ndarray:
     if runner.task is None:
         return np.random.default_rng(0).random(runner.graph.input_shape, np.float32)
     if runner.task == "classify":
-        return resize(runner.classify_job(pixels).frame, runner.graph.input_shape)
-    return resize(runner.detect_job(pixels, DetectOptions()).frames[0], runner.graph.input_shape)
+        frame = runner.classify_job(pixels).frame
+    else:
+        frame = runner.detect_job(pixels, DetectOptions()).frames[0]
+    return resize(frame, runner.graph.input_shape, runner.graph.preprocessing)
 
 
 def weights_at_hand(files: ModelFiles) -> Path | None:

@@ -146,7 +146,7 @@ class HostEngine(ABC):
 
     def _run_frame(self, frame: Frame) -> tuple[list[np.ndarray], Precision]:
         with np.errstate(over="ignore", invalid="ignore"):
-            outputs, precision = self.run_one(resize(frame, self.graph.input_shape)[None])
+            outputs, precision = self.run_one(resize(frame, self.graph.input_shape, self.graph.preprocessing)[None])
         if not all(np.isfinite(output).all() for output in outputs):
             raise ModelError(NOT_FINITE)
         return [output[0] for output in outputs], precision

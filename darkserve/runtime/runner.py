@@ -18,6 +18,7 @@ from darkserve.engines.host import outline
 from darkserve.engines.nms import corners
 from darkserve.errors import ChannelsError, DarkserveError, DeviceMemoryError, ModelError, WrongTaskError
 from darkserve.graph.graph import Graph
+from darkserve.graph.preprocessing import Preprocessing
 from darkserve.media.image import Size, size_of
 from darkserve.options import ClassifyOptions, DetectOptions, parse_count
 from darkserve.results import Classification, Detections
@@ -69,11 +70,11 @@ def _selection(labels: Labels, options: DetectOptions) -> Selection:
 
 
 def _layout(
-    network: Size, image: Size, letterbox: bool, tile: int | Literal["auto"] | None
+    network: Size, rules: Preprocessing, image: Size, letterbox: bool, tile: int | Literal["auto"] | None
 ) -> tuple[list[tiling.Window], list[Placement]]:
     windows = tiling.windows(image, None if tile is None else network if tile == "auto" else (tile, tile))
     sizes = [(right - left, bottom - top) for left, top, right, bottom in windows]
-    return windows, [letterboxed(size, network) if letterbox else stretched(network) for size in sizes]
+    return windows, [letterboxed(size, network, rules) if letterbox else stretched(network) for size in sizes]
 
 
 @dataclass(eq=False)
@@ -95,7 +96,7 @@ class Runner:
         self._selection = lru_cache(maxsize=64)(partial(_selection, self.labels))
         self.input_size: Size = self.graph.input_shape.width, self.graph.input_shape.height
         self.channels = self.graph.input_shape.channels
-        self._layout = lru_cache(maxsize=64)(partial(_layout, self.input_size))
+        self._layout = lru_cache(maxsize=64)(partial(_layout, self.input_size, self.graph.preprocessing))
 
     @property
     def task(self) -> Task | None:

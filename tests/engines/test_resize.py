@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from darkserve.engines.engine import Frame, Placement
 from darkserve.engines.resize import resize
 from darkserve.graph.ops import Shape
+from darkserve.graph.preprocessing import Preprocessing
 from darkserve.runtime.placement import centre_cropped, letterboxed, stretched
 
 
@@ -34,6 +35,34 @@ def test_resize_follows_the_definition(image, network, channels, place):
     result = resize(Frame(pixels, placed), Shape(channels, network[1], network[0]))
     assert result.dtype == np.float32
     np.testing.assert_allclose(result, by_definition(pixels, placed, *network), atol=2e-5)
+
+
+@pytest.mark.parametrize("image", [(77, 50), (13, 31), (640, 427), (1, 9), (32, 48), (900, 40)])
+@pytest.mark.parametrize("placement", ["centre", "top_left"])
+def test_half_pixel_is_opencvs_bilinear_resize(image, placement):
+    cv2 = pytest.importorskip("cv2")
+    pixels = np.random.default_rng(0).integers(0, 256, (*image[::-1], 3), np.uint8)
+    rules = Preprocessing("half_pixel", placement, 114 / 255)
+    width, height, left, top, _ = placed = letterboxed(image, (32, 48), rules)
+    exact = np.full((48, 32, 3), 114.0)
+    exact[top : top + height, left : left + width] = cv2.resize(pixels.astype(float), (width, height))
+    levels = 255 * resize(Frame(pixels, placed), Shape(3, 48, 32), rules).transpose(1, 2, 0)
+    np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
+    np.testing.assert_allclose(levels, exact, atol=0.51)
+
+
+@pytest.mark.parametrize(
+    ("image", "centre", "top_left"),
+    [
+        ((500, 333), (640, 426, 0, 107), (640, 426, 0, 0)),
+        ((500, 334), (640, 428, 0, 106), (640, 427, 0, 0)),
+        ((427, 640), (427, 640, 106, 0), (427, 640, 0, 0)),
+        ((10_000, 1), (640, 1, 0, 319), (640, 1, 0, 0)),
+    ],
+)
+def test_the_other_letterboxes(image, centre, top_left):
+    assert letterboxed(image, (640, 640), Preprocessing(placement="centre")) == Placement(*centre)
+    assert letterboxed(image, (640, 640), Preprocessing(placement="top_left")) == Placement(*top_left)
 
 
 def test_the_last_row_is_not_dark():
