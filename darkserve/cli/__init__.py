@@ -3,17 +3,24 @@
 import importlib
 import io
 import logging
-import signal
 import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from darkserve.errors import DarkserveError
+from darkserve.errors import DarkserveError, OptionError
+from darkserve.system import interrupts
 from darkserve.system.terminal import printable_lines
 from darkserve.system.version import VERSION
 
 COMMANDS = ("serve", "detect", "classify", "bench", "inspect", "eval", "quantize", "export", "pull", "doctor")
+# Who repeats one of these means to add to it, and not to override it.
+_ONCE = (
+    *("--model", "--models", "--weights", "--names", "--map", "--classes", "--calibrate"),
+    *("--output", "--out", "--out-coco", "--save", "--save-crops"),
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -33,29 +40,27 @@ class _LogFormatter(logging.Formatter):
         return printable_lines(record.message)
 
 
-def _interrupt_on_stop_signals() -> None:
-    """SIGTERM and SIGHUP end a command as Ctrl-C does, so that its outputs are completed."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-
-    def interrupt(*_: object) -> None:
-        for number in numbers:  # a terminal that closes sends SIGHUP twice
-            signal.signal(number, lambda *_: None)
-        raise KeyboardInterrupt
-
-    for number in numbers:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, interrupt)
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses a repeated flag of `_ONCE`. The parser would keep the last, and tell nobody of the others."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for parameter, count in Counter(given).items():
+            flag = max(parameter.opts, key=len)
+            if count > 1 and flag in _ONCE and not parameter.multiple:
+                advice = "Separate the classes with commas" if flag == "--classes" else "Give it once"
+                raise OptionError(f"{flag} is given {count} times, but only one can be used. {advice}")
+        return super().parse_args(ctx, args)
 
 
 def main() -> None:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     # Importing only the command that runs keeps the quick ones quick.
     for name in [word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"darkserve.cli.{name}"), name))
+        app.command(name, cls=_Command)(getattr(importlib.import_module(f"darkserve.cli.{name}"), name))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name or label that the terminal cannot show is no error
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] != ["serve"]:  # which has handlers of its own
-        _interrupt_on_stop_signals()
+        interrupts.install()
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormatter())
     logging.basicConfig(handlers=[handler])

@@ -10,13 +10,14 @@ from darkserve.bench.subject import Subject, prepare, weights_at_hand
 from darkserve.bench.timing import Measurement, Reference, measure
 from darkserve.cli import flags
 from darkserve.cli.bench_report import print_json, print_text
-from darkserve.cli.outputs import Outputs, Overwrite, model_paths
+from darkserve.cli.outputs import Overwrite, model_paths
 from darkserve.engines.choose import choose_device, choose_precision
 from darkserve.engines.engine import Precision
 from darkserve.errors import OptionError
 from darkserve.formats.loader import runner_of_graph
 from darkserve.formats.locate import locate
 from darkserve.options import parse_count
+from darkserve.system.outputs import Outputs
 from darkserve.system.terminal import printable
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ def bench(
         raise OptionError("--connections goes with --url")
     device = choose_device(device)
     batches = _parse_batches(batch or ("1,32" if device.startswith("cuda") else "1"))
-    files = locate(model or DEFAULT_MODEL, weights, names)
+    files = locate(flags.model_or_default(model) or DEFAULT_MODEL, weights, names)
     if save_weights:
         Outputs(overwrite, model_paths(files, names, class_map, image)).claim("--save-weights", save_weights)
     chosen = choose_precision(flags.chosen_precision(precision, half), files.settings.precision)

@@ -4,32 +4,20 @@ from typing import Annotated
 import typer
 
 from darkserve.cli import flags
-from darkserve.cli.pictures import InputArguments, heading, json_line, require_some, run_through
+from darkserve.cli.result_text import classification_text, json_line
+from darkserve.cli.running import InputArguments, Report, require_some, run_through
+from darkserve.errors import OptionError
 from darkserve.formats.loader import open_runner
 from darkserve.media.inputs import find_inputs
 from darkserve.options import ClassifyOptions, parse_count
 from darkserve.results import Classification
 from darkserve.runtime.pictures import PictureResult
 from darkserve.runtime.pipeline import Pipeline
-from darkserve.system.terminal import printable
-
-
-def _plain_text(answer: PictureResult[Classification]) -> str:
-    best = answer.result
-    lines = [
-        f"  {score:7.2%}  {printable(label)}" for label, score in zip(best.labels, best.scores.tolist(), strict=True)
-    ]
-    return "\n".join([f"{heading(answer.picture)}:", *lines])
-
-
-def _write(texts: list[str]) -> list[str]:
-    print("\n".join(texts), flush=True)
-    return []
 
 
 def classify(
-    model: Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help=flags.MODEL_HELP)],
     arguments: InputArguments = None,
+    model: flags.Model = None,
     top: Annotated[int, typer.Option(help="How many classes to give.")] = 5,
     as_json: flags.Json = False,
     device: flags.Device = "auto",
@@ -41,7 +29,14 @@ def classify(
     class_map: flags.ClassMap = None,
 ) -> None:
     """Give the likeliest classes of images, or of the frames of videos."""
-    top = parse_count("--top", top)
+    if model is None:
+        raise OptionError("classify needs a model: give --model, or set DARKSERVE_MODEL")
+    options = ClassifyOptions(top=parse_count("--top", top))
+    describe = json_line if as_json else classification_text
+
+    def report(answer: PictureResult[Classification]) -> Report:
+        return Report(describe(answer), is_live=answer.picture.timestamp is not None)
+
     inputs = find_inputs(arguments or [])
     require_some(inputs)
     runner = open_runner(
@@ -55,5 +50,5 @@ def classify(
     )
     with closing(runner):
         runner.require("classify")
-        describe = json_line if as_json else _plain_text
-        run_through(Pipeline(runner, ClassifyOptions(top=top), describe, side_by_side=True), inputs, _write)
+        status = run_through(Pipeline(runner, options, report, side_by_side=True), inputs)
+    raise typer.Exit(status)

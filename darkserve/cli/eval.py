@@ -12,7 +12,7 @@ import typer
 from darkserve.cli import flags
 from darkserve.cli.eval_outputs import EvalOutputs
 from darkserve.cli.eval_report import Report, print_report
-from darkserve.cli.outputs import Outputs, Overwrite, find_model_paths
+from darkserve.cli.outputs import Overwrite, find_model_paths
 from darkserve.cli.progress import progress_bar
 from darkserve.engines.choose import choose_precision, require_calibration
 from darkserve.errors import OptionError
@@ -31,6 +31,7 @@ from darkserve.evaluation.running import (
 from darkserve.formats.loader import open_runner
 from darkserve.options import DetectOptions
 from darkserve.runtime.runner import Runner
+from darkserve.system.outputs import Outputs
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from darkserve.cli.outputs import Output, Outputs, Recogniser
 from darkserve.errors import OptionError
 from darkserve.evaluation.confusion_picture import draw_confusion
 from darkserve.evaluation.counts import confusion, mistakes_by_image
@@ -14,6 +13,7 @@ from darkserve.evaluation.report import WORST_IMAGES, Evaluation
 from darkserve.evaluation.results_file import is_results_file, write_results
 from darkserve.media.signature import PLOT, is_plot, signed_image
 from darkserve.results import Detections
+from darkserve.system.outputs import Output, Outputs, Recogniser
 
 
 class EvalOutputs:

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 import typer
 
 from darkserve.cli import flags
-from darkserve.cli.outputs import Outputs, Overwrite, model_paths
+from darkserve.cli.outputs import Overwrite, model_paths
 from darkserve.errors import OptionError
 from darkserve.formats.loader import read_model
 from darkserve.formats.locate import locate
+from darkserve.system.outputs import Outputs
 from darkserve.system.terminal import printable
 
 
@@ -19,7 +20,7 @@ def _is_exported(path: Path) -> bool:
 
 def export(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", help="The file to write.")],
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)] = None,
+    model: flags.ModelArgument = None,
     layout: Annotated[
         Literal["darkserve", "ultralytics", "darknet2onnx"],
         typer.Option(help="A detector's output tensors: ultralytics for Frigate, darknet2onnx for Obico."),

@@ -1,7 +1,4 @@
 import json
-from typing import Annotated
-
-import typer
 
 from darkserve.cli import flags
 from darkserve.formats.loader import read_outline
@@ -41,7 +38,7 @@ def _gflops(network: Network) -> float:
 
 
 def inspect(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)] = None,
+    model: flags.ModelArgument = None,
     size: flags.Size = None,
     as_json: flags.Json = False,
 ) -> None:

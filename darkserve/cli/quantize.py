@@ -10,7 +10,7 @@ import typer
 
 from darkserve.bench.subject import network_input
 from darkserve.cli import flags
-from darkserve.cli.outputs import Outputs, Overwrite, model_paths
+from darkserve.cli.outputs import Overwrite, model_paths
 from darkserve.cli.progress import progress_bar
 from darkserve.cli.quantize_report import Int8Report, Report, print_report
 from darkserve.engines.choose import choose_device, choose_precision
@@ -30,6 +30,7 @@ from darkserve.quantization.int8 import eligible_nodes, with_scales, without_sen
 from darkserve.quantization.model import mean_bits, original_of, pack_model, unpacked
 from darkserve.quantization.ranges import Rule
 from darkserve.quantization.recipe import Recipe
+from darkserve.system.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def _read_back(path: Path) -> Graph:
 
 def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as model.safetensors.")],
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=flags.MODEL_HELP)] = None,
+    model: flags.ModelArgument = None,
     bits: Annotated[int, typer.Option(help="For each weight: 1, 2, 4 or 8.")] = 8,
     calibrate: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A folder or list of typical images; they need no labels.")

@@ -12,10 +12,11 @@ from typing import BinaryIO
 class AtomicFile:
     """A hidden file beside `path`, which takes its place on `commit`. A link is written through."""
 
-    def __init__(self, path: Path, in_place: bool = False) -> None:
-        self._path, self._target = path, Path(os.path.realpath(path))
-        in_place |= path.exists() and not path.is_file()  # a pipe or /dev/stdout has no old contents to keep
-        self._temporary = None if in_place else self._target.with_name(f".darkserve-{secrets.token_hex(6)}.part")
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._target = Path(os.path.realpath(path))
+        hidden = self._target.with_name(f".darkserve-{secrets.token_hex(6)}.part")
+        self._temporary = None if is_pipe_or_device(path) else hidden
         with errors_naming(path):
             self.file: BinaryIO = self._temporary.open("xb") if self._temporary else path.open("wb")
 
@@ -37,6 +38,11 @@ class AtomicFile:
             self.file.close()
         if self._temporary:
             self._temporary.unlink(missing_ok=True)
+
+
+def is_pipe_or_device(path: Path) -> bool:
+    """Such as /dev/stdout. It has no old contents to keep, and is written directly."""
+    return path.exists() and not path.is_file()
 
 
 @contextmanager

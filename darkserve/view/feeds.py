@@ -12,6 +12,7 @@ from darkserve.media.video.status import SourceStatus
 from darkserve.view.snapshot import Snapshot
 
 MOST_WAITING_BYTES = 8 << 20  # of lines, for one reader; past that it loses the oldest
+MOST_WHOLE_ENDED = 4
 RATE_SECONDS = 3.0
 _STATE_CHECK_SECONDS = 0.5
 
@@ -89,12 +90,22 @@ class Feeds:
         self._feeds: dict[int, Feed] = {}
         self._backlogs: set[_Backlog] = set()
         self._new_line = Signal()
+        self._ended: deque[Feed] = deque()  # whose last frame is still whole
+        self._ending = threading.Lock()
 
     def feed(self, stream: int) -> Feed:
         return self._feeds.get(stream) or self._feeds.setdefault(stream, Feed())
 
     def fps(self, stream: int) -> float:
         return self.feed(stream).fps(time.monotonic()) if self.statuses()[stream].state == "live" else 0.0
+
+    def end(self, stream: int) -> None:
+        """Of all but the sources that ended last, only a thumbnail is kept."""
+        with self._ending:
+            self._ended.append(self.feed(stream))
+            oldest = self._ended.popleft() if len(self._ended) > MOST_WHOLE_ENDED else None
+        if oldest and oldest.newest:
+            oldest.newest = oldest.newest.thumbnail()
 
     def put_line(self, make_line: Callable[[], str]) -> None:
         if backlogs := self._backlogs.copy():

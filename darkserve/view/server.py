@@ -75,6 +75,10 @@ class LiveView:
         for stage, milliseconds in timing_ms.items():
             self._metrics.record("stage_seconds", found.model, stage, value=milliseconds / 1000)
 
+    def end_stream(self, stream: int) -> None:
+        """After a video file's last frame."""
+        self._feeds.end(stream)
+
     async def _serve(self) -> None:
         # However many watch, drawing leaves most of the cores to the sources.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(max(1, usable_cores() // 4), "view"))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import simplejpeg
@@ -13,6 +14,7 @@ from darkserve.results import Detections
 
 QUALITY = 80
 _MOST_SIZES = 4
+_THUMBNAIL_WIDTH = 480
 
 
 @dataclass(eq=False)
@@ -24,14 +26,24 @@ class Snapshot:
 
     async def jpeg(self, most_width: int | None) -> bytes:
         """With square pixels. Viewers who ask for one size share one encoding."""
-        width, height = self.found.image_size[0] * self.pixel_aspect, self.found.image_size[1]
-        scale = min(1, most_width / width) if most_width else 1
-        size = max(1, round(width * scale)), max(1, round(height * scale))
+        size = self._size(most_width)
         if size not in self._jpegs:
             if len(self._jpegs) == _MOST_SIZES:
                 self._jpegs.clear()
             self._jpegs[size] = asyncio.get_running_loop().run_in_executor(None, self._encode, size)
         return await asyncio.shield(self._jpegs[size])  # one who leaves must not cancel it for the others
+
+    def thumbnail(self) -> "Snapshot":
+        """A small copy, drawn and compressed, which holds none of the frame's memory."""
+        size = self._size(_THUMBNAIL_WIDTH)
+        nothing = replace(self.found[np.arange(0)], image_size=size)
+        return Snapshot(nothing, partial(simplejpeg.decode_jpeg, self._encode(size)), 1)
+
+    def _size(self, most_width: int | None) -> tuple[int, int]:
+        width = self.found.image_size[0] * self.pixel_aspect
+        height = self.found.image_size[1]
+        scale = min(1, most_width / width) if most_width else 1
+        return max(1, round(width * scale)), max(1, round(height * scale))
 
     def _encode(self, size: tuple[int, int]) -> bytes:
         pixels, found = self.pixels(), self.found

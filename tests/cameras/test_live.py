@@ -227,22 +227,6 @@ def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoder, decodi
     assert max(lags) <= lag
 
 
-def test_a_later_run_keeps_a_cameras_recording_and_crops(detect, tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("darkserve.cli.detect.print", interrupt, raising=False)
-    with mjpeg_camera() as url:
-        name, saved = camera_name(url), []
-        for _ in range(3):
-            darkserve(*detect, url, "--save", tmp_path / "out", "--save-crops", tmp_path / "out", status=130)
-            saved.append({path: path.read_bytes() for path in (tmp_path / "out").rglob("*.*")})
-    assert saved[0].items() < saved[1].items() < saved[2].items()
-    names = {name, f"{name}-2", f"{name}-3"}
-    assert {path.stem for path in saved[2] if path.suffix == ".mp4"} == names
-    assert {path.name.partition("@")[0] for path in saved[2] if path.suffix == ".jpg"} == names
-
-
 def test_fps_caps_a_stream(model):
     with mjpeg_camera(rate=100) as url, closing(model.stream(url, fps=10)) as frames:
         times = [frame.time for frame in islice(frames, 8)]

@@ -140,7 +140,8 @@ def test_the_command_outlives_a_restart_and_its_files_are_whole_after_a_stop(det
     results = (tmp_path / "result.json").read_text()
     assert "secret" not in log + results + str(lines)
     assert len(json.loads(results)) >= len(lines)
-    with av.open(tmp_path / f"127.0.0.1-{server.port}-yard-main.mp4") as recording:
+    (path,) = tmp_path.glob(f"127.0.0.1-{server.port}-yard-main_*.mp4")
+    with av.open(path) as recording:
         assert len(list(recording.decode(video=0))) >= len(lines)
 
 

@@ -26,7 +26,7 @@ def _call_main(arguments):
     """As a process would end, without the second that starting one takes."""
     out, log, logger = io.StringIO(), io.StringIO(), logging.getLogger("darkserve")
     with ExitStack() as stack, redirect_stdout(out), redirect_stderr(log), pytest.raises(SystemExit) as stop:
-        for number in signal.SIGTERM, signal.SIGHUP:
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             stack.callback(signal.signal, number, signal.getsignal(number))
         stack.callback(logger.setLevel, logger.level)
         stack.enter_context(mock.patch.object(logging.root, "handlers", []))

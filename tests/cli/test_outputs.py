@@ -1,5 +1,6 @@
 """A command replaces only its own output; any other file needs --overwrite, and an input is never replaced."""
 
+import importlib
 import json
 import signal
 import stat
@@ -12,10 +13,11 @@ import onnx
 import pytest
 from PIL import Image
 
-from darkserve.cli.outputs import Outputs
 from darkserve.errors import OptionError
+from darkserve.formats.darknet.output import result_entry
 from darkserve.media.signature import DRAWING, IMAGE_SETTINGS, PLOT, is_drawing, is_plot, signed_image
 from darkserve.system.atomic import atomic_write
+from darkserve.system.outputs import Outputs
 from tests.cli.running import COMMAND, darkserve, disk_of, on_cpu, refusal, write_scene, write_video
 from tests.networks import scene, write_detector
 
@@ -193,3 +195,67 @@ def test_a_signal_completes_the_outputs(detect, tmp_path, number):
     with av.open(tmp_path / "a.mp4") as saved:
         assert 0 < len(results) <= len(list(saved.decode())) + 1 < 1500
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_run_whose_reader_has_gone_says_so_and_leaves_the_old_files(detect, tmp_path):
+    inputs = write_scene(tmp_path / "in/a.png"), write_video(tmp_path / "in/b.mkv", [scene()] * 400)
+    outputs = "--out", tmp_path / "a.json", "--out-coco", tmp_path / "coco.json", "--save", tmp_path
+    darkserve(*detect, *inputs, *outputs)
+    before = contents(tmp_path)
+    command = [*COMMAND, *map(str, [*detect, *inputs, *outputs, "--json", "--threshold", 0, "--nms", 0])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        for _ in range(3):
+            process.stdout.readline()
+        process.stdout.close()
+        assert process.stderr.read().endswith("standard output cannot be written: its reader has gone\n")
+    assert process.returncode == 2
+    assert contents(tmp_path) | {tmp_path / "a.png": b""} == before | {tmp_path / "a.png": b""}  # that one was complete
+
+
+@pytest.mark.parametrize(
+    "step", ["result_file.ResultFile.write", "videos.SavedVideo.close", "files.PendingFile.commit"]
+)
+def test_ctrl_c_again_and_again_loses_no_file(detect, tmp_path, monkeypatch, step):
+    """The first comes with the third result, and more come at `step`."""
+    module, kind, name = step.split(".")
+    owner = getattr(importlib.import_module(f"darkserve.streams.sinks.{module}"), kind)
+    original = getattr(owner, name)
+    results = []
+
+    def entry(*arguments):
+        results.append(result_entry(*arguments))
+        if len(results) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return results[-1]
+
+    def interrupted(*arguments):
+        if len(results) >= 3:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr("darkserve.streams.sinks.result_file.result_entry", entry)
+    monkeypatch.setattr(owner, name, interrupted)
+    video = write_video(tmp_path / "a.mkv", [scene()] * 200)
+    darkserve(*detect, video, "--out", tmp_path / "a.json", "--save", tmp_path, status=130)
+    assert len(json.loads((tmp_path / "a.json").read_text())) == len(results)
+    with av.open(tmp_path / "a.mp4") as saved:
+        assert len(results) <= len(list(saved.decode())) < 200
+
+
+@pytest.mark.parametrize(
+    "repeated",
+    [["-m", "codes"], ["-mcodes"], ["--model=codes"], ["--classes", "red"] * 2, ["--out", "a", "--out", "b"]],
+)
+def test_a_repeated_flag_is_not_dropped_in_silence(detect, tmp_path, repeated):
+    assert "is given 2 times" in refusal(*detect, write_scene(tmp_path / "a.png"), *repeated)
+
+
+def test_the_variable_names_the_model_unless_the_flag_does(detector_cfg, tmp_path, monkeypatch):
+    image = write_scene(tmp_path / "a.png")
+    spaced = write_detector(tmp_path / "my model")
+    monkeypatch.setenv("DARKSERVE_MODEL", str(spaced))
+    assert "  red " in darkserve("detect", image).stdout
+    assert darkserve("inspect").stdout == darkserve("inspect", spaced).stdout
+    monkeypatch.setenv("DARKSERVE_MODEL", "codes yolov4-tiny")
+    assert "not one model" in refusal("detect", image)
+    assert "  red " in darkserve("detect", image, "-m", detector_cfg).stdout

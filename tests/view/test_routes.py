@@ -1,7 +1,9 @@
 """The live view over HTTP."""
 
+import gc
 import json
 import socket
+import weakref
 from fractions import Fraction
 
 import av
@@ -182,3 +184,18 @@ def test_the_default_host_is_loopback_and_a_taken_port_is_named():
             LiveView(str(port), list)
     with LiveView(":0", list) as view:
         assert view.url.startswith("http://127.0.0.1:")
+
+
+def test_a_file_that_ended_a_while_ago_keeps_only_a_thumbnail(detector_cfg):
+    with Rig(detector_cfg, [f"{k}.mp4" for k in range(7)]) as rig:
+        frames = []
+        for stream in range(7):
+            pixels = scene({(1, 2): "red"}, (640, 360))
+            frames.append(weakref.ref(pixels))
+            rig.show(stream, pixels=pixels)
+            rig.view.end_stream(stream)
+        gc.collect()
+        assert [frame() is not None for frame in frames] == [False] * 3 + [True] * 4
+        assert opened(rig.get("/streams/0.jpg").content).size == (480, 270)
+        assert boxed_column(rig.get("/streams/0.jpg?width=320").content) == 1
+        assert opened(rig.get("/streams/6.jpg").content).size == (640, 360)

@@ -1,0 +1,52 @@
+"""A result as `detect` and `classify` print it."""
+
+import json
+
+import orjson
+
+from darkserve.formats.darknet.output import console_text
+from darkserve.results import Classification, Detections
+from darkserve.runtime.pictures import Picture, PictureResult
+from darkserve.system.terminal import printable
+
+
+def json_line(answer: PictureResult) -> str:
+    """The HTTP reply, and where the picture came from."""
+    picture = answer.picture
+    place = {} if picture.frame is None else {"frame": picture.frame, "time": round(picture.seconds, 6)}
+    if picture.timestamp is not None:
+        place["timestamp"] = round(picture.timestamp, 6)
+    # orjson is many times as fast as json, but it cannot write ASCII alone, or a file name that is not UTF-8.
+    reply = orjson.dumps({**place, **answer.result.to_dict(), "timing_ms": answer.timing_ms}).decode()
+    if not reply.isascii():
+        reply = json.dumps(orjson.loads(reply), separators=(",", ":"))
+    return f'{{"source":{json.dumps(picture.source)},{reply[1:]}'
+
+
+def detections_text(answer: PictureResult[Detections]) -> str:
+    found = answer.result
+    count = f"{len(found)} object{'s' * (len(found) != 1)}" + (", and more left out" if found.truncated else "")
+    labels = list(map(printable, found.labels))
+    if found.track_ids is not None:
+        labels = [f"{label} #{track_id}" for label, track_id in zip(labels, found.track_ids.tolist(), strict=True)]
+    width = max(map(len, labels), default=0)
+    rows = zip(labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
+    lines = [
+        f"  {label:{width}}  {score:4.0%}  ({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})"
+        for label, score, (x1, y1, x2, y2) in rows
+    ]
+    return "\n".join([f"{_heading(answer.picture)}: {count}", *lines])
+
+
+def darknet_text(answer: PictureResult[Detections]) -> str:
+    return console_text(answer.result, _heading(answer.picture), answer.timing_ms["infer"])
+
+
+def classification_text(answer: PictureResult[Classification]) -> str:
+    lines = [f"  {one.score:7.2%}  {printable(one.label)}" for one in answer.result]
+    return "\n".join([f"{_heading(answer.picture)}:", *lines])
+
+
+def _heading(picture: Picture) -> str:
+    place = "" if picture.frame is None else f", frame {picture.frame} at {picture.seconds:.2f} s"
+    return printable(picture.source) + place
