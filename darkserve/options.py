@@ -84,6 +84,13 @@ def parse_size(value: Any) -> tuple[int, int]:
     raise refusal("size", "a width and a height, such as 608x352", value)
 
 
+def chosen_precision(precision: str | None, half: bool) -> str | None:
+    """What `--precision` and `--half` ask for together; None leaves the choice to the model."""
+    if half and precision not in (None, "fp16"):
+        raise OptionError(f"--half means fp16, so it cannot go with --precision {precision}")
+    return "fp16" if half else precision
+
+
 def _parse_classes(name: str, value: Any) -> tuple[str | int, ...] | None:
     if isinstance(value, str):
         return tuple(dict.fromkeys(item.strip() for item in value.split(",") if item.strip())) or None

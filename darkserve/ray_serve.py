@@ -9,7 +9,6 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -36,7 +35,7 @@ class Replica:
     """Ray sends it no request until it is built, which is when its models are warm."""
 
     async def __serve_build_asgi_app__(self) -> Asgi:
-        settings = replace(configure_from_environment(), workers=0)
+        settings = configure_from_environment().model_copy(update={"workers": 0, "engines": 1})
         if len(settings.devices) > 1:
             raise OptionError("A replica has one device, which Ray chooses. Set DARKSERVE_DEVICE to cuda or cpu")
         prepare_interpreter()

@@ -8,6 +8,7 @@ import typer
 
 from darkserve import options
 from darkserve.errors import OptionError
+from darkserve.options import chosen_precision as chosen_precision
 
 MODEL_HELP = "A .cfg file, a folder that holds one, a packed file, or a name from `darkserve pull`."
 
@@ -52,10 +53,3 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object to a 
 def parse_size(size: str | None) -> tuple[int, int] | None:
     """(width, height) from `--size`. One number is a square."""
     return None if size is None else options.parse_size(size)
-
-
-def chosen_precision(precision: str | None, half: bool) -> str | None:
-    """What `--precision` and `--half` ask for together; None leaves the choice to the model."""
-    if half and precision not in (None, "fp16"):
-        raise OptionError(f"--half means fp16, so it cannot go with --precision {precision}")
-    return "fp16" if half else precision

@@ -1,69 +1,62 @@
-"""From the text of `serve`'s flags to their values."""
+"""`serve`'s flags, made from the fields of `Settings`."""
 
-import re
-import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from inspect import Parameter, Signature
+from typing import Annotated, Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
+import typer
+from annotated_types import Ge, Le
+from pydantic.fields import FieldInfo
 
-from darkserve.errors import OptionError
-from darkserve.system.resources import usable_cores, usable_memory
+from darkserve.cli import flags
+from darkserve.serve.settings import Flag, Settings, flag_name
 
-
-def default_workers(devices: int) -> int:
-    """The cores that the engines leave, up to half: more only slow an engine. Forking is safe on Linux alone."""
-    cores = usable_cores()
-    spare = min(cores - 1 - 2 * devices, cores // 2)
-    return max(0, min(spare, 16 * devices)) if sys.platform == "linux" else 0
-
-
-def parse_devices(text: str) -> tuple[str, ...]:
-    """`cuda:0,1` is short for `cuda:0,cuda:1`."""
-    names = [name.strip().lower() for name in text.split(",")]
-    if len(names) == 1:
-        return (names[0],)
-    matches = [re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", name) for name in names]
-    devices = tuple(f"cuda:{int(match[1])}" for match in matches if match)
-    if len(set(devices)) < len(names):
-        raise OptionError(f"--device takes one device, or a list of different GPUs such as cuda:0,1, not {text!r}")
-    return devices
+_MODELS = typer.Argument(help=flags.MODEL_HELP, envvar="DARKSERVE_MODEL", show_default="built in")
+_SHARED_WITH_OTHER_COMMANDS: dict[str, tuple[Any, Any]] = {
+    "model": (Annotated[list[str] | None, _MODELS], None),
+    "precision": (flags.Precision, None),
+    "half": (flags.Half, False),
+    "size": (flags.Size, None),
+    "weights": (flags.Weights, None),
+    "names": (flags.Names, None),
+    "class_map": (flags.ClassMap, None),
+}
+_PANELS = ("Model", "Server", "Limits")
 
 
-def parse_origins(given: Iterable[str]) -> tuple[str, ...]:
-    """As browsers send them: in lower case, with no slash at the end and no default port."""
-    origins = [origin.removesuffix("/") for text in given for origin in text.lower().replace(",", " ").split()]
-    for origin in origins:
-        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
-            raise OptionError(f"--allow-origin takes a scheme and a host, such as https://example.com, not {origin!r}")
-    return tuple(origin.removesuffix(":443" if origin.startswith("https:") else ":80") for origin in origins)
+def signature() -> Signature:
+    """The signature from which typer makes the command."""
+    parameters = [
+        Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for keyword, (annotation, default) in _SHARED_WITH_OTHER_COMMANDS.items()
+    ]
+    for panel in _PANELS:
+        for name, field in Settings.model_fields.items():
+            flag = _metadata(field, Flag)
+            if flag and flag.panel == panel:
+                parameters.append(_parameter(field.alias or name, field, flag))
+    return Signature(parameters)
 
 
-def parse_root_path(text: str) -> str:
-    if not re.fullmatch(
-        r"(/[\w~-][\w.~-]*)*", root := f"/{text.strip().removeprefix('/')}".removesuffix("/"), re.ASCII
-    ):
-        raise OptionError(f"--root-path takes a proxy's path prefix, such as /vision, not {text!r}")
-    return root
+def _parameter(keyword: str, field: FieldInfo, flag: Flag) -> Parameter:
+    names = flag_name(keyword)
+    if field.default is True:
+        names += "/" + flag_name(f"no_{keyword}")
+    least = _metadata(field, Ge)
+    most = _metadata(field, Le)
+    option = typer.Option(
+        names,
+        help=flag.help,
+        metavar=flag.metavar,
+        envvar=f"DARKSERVE_{keyword.upper()}",
+        rich_help_panel=flag.panel,
+        show_default=flag.default or True,
+        min=least and least.ge,
+        max=most and most.le,
+    )
+    annotation = Annotated[flag.type or field.annotation, option]  # type: ignore[name-defined]
+    default = None if flag.default else field.default  # None leaves it to `Settings`
+    return Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def parse_bytes(flag: str, text: str, wanted: str = "a size such as 500MB or 8GiB") -> int:
-    with suppress(ValidationError, OverflowError):
-        size = int(TypeAdapter(ByteSize).validate_python(text.strip()))
-        # A small bare number has lost its unit. The parser would read a prefix of other text, such as "1,5GB".
-        if re.fullmatch(r"[0-9.]+ *[a-zA-Z]+|[0-9]{4,}", text.strip()) and size > 0:
-            return size
-    raise OptionError(f"{flag} takes {wanted}, not {text!r}")
-
-
-def parse_bytes_or_share(flag: str, text: str) -> int:
-    with suppress(ValueError):
-        if 0 <= (share := float(text)) <= 1:
-            return int(share * usable_memory())
-    return parse_bytes(flag, text, "a size such as 8GB, or a share of RAM from 0 to 1")
-
-
-def parse_seconds(flag: str, value: float) -> float:
-    if not 0 < value <= 86400:
-        raise OptionError(f"{flag} takes a number of seconds, more than 0 and at most a day's, not {value:g}")
-    return value
+def _metadata(field: FieldInfo, kind: type) -> Any:
+    return next((item for item in field.metadata if isinstance(item, kind)), None)

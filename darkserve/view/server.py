@@ -23,7 +23,7 @@ from darkserve.options import refusal
 from darkserve.results import Detections
 from darkserve.serve.launch import url_of
 from darkserve.serve.metrics import Metrics
-from darkserve.serve.settings import HttpSettings, api_key
+from darkserve.serve.settings import HttpSettings
 from darkserve.system.resources import usable_cores
 from darkserve.view.feeds import Feeds, Signal
 from darkserve.view.routes import ViewApp
@@ -41,7 +41,7 @@ class LiveView:
     """A context manager. `address` is [HOST:]PORT, and a source's place in `statuses` is its id."""
 
     def __init__(self, address: str, statuses: Callable[[], Sequence[SourceStatus]]) -> None:
-        settings = HttpSettings(api_key=api_key())
+        settings = HttpSettings(access_log=False)
         self._listener = _listen(address, settings.api_key)
         self.url = url_of(self._listener)
         self._feeds, self._metrics, self._closing = Feeds(statuses), Metrics(), Signal()

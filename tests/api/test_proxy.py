@@ -2,8 +2,8 @@
 
 import pytest
 
-from darkserve.cli.serve_flags import parse_origins, parse_root_path
 from darkserve.errors import OptionError
+from darkserve.serve.setting_values import parse_origins, parse_root_path
 from tests.serve.running import RED, Server, labels, refusal
 
 ALLOWED = "Access-Control-Allow-Origin"

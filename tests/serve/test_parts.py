@@ -12,13 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from darkserve.cli import serve_flags as parsing
 from darkserve.cli import serve_logs
 from darkserve.errors import ImageError, ImageTooLargeError, OptionError
 from darkserve.media.image import image_pixels
 from darkserve.media.jpeg import plain_jpeg_size
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.results import Classification, Detections
+from darkserve.serve import setting_values as parsing
+from darkserve.serve import sizing
 from darkserve.serve.engine.shadows import Shadows
 from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.ipc.memory import Arena, Progress, SharedCounters
@@ -274,9 +275,9 @@ def test_device_lists():
 
 @pytest.mark.parametrize(("cores", "devices", "workers"), [(2, 1, 0), (4, 1, 1), (16, 1, 8), (16, 4, 7), (128, 2, 32)])
 def test_workers_are_sized_from_the_machine(monkeypatch, cores, devices, workers):
-    monkeypatch.setattr(parsing, "usable_cores", lambda: cores)
-    monkeypatch.setattr(parsing.sys, "platform", "linux")
-    assert parsing.default_workers(devices) == workers
+    monkeypatch.setattr(sizing, "usable_cores", lambda: cores)
+    monkeypatch.setattr(sizing.sys, "platform", "linux")
+    assert sizing.default_workers(devices, None) == workers
 
 
 @pytest.mark.parametrize(
