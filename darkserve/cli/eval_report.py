@@ -27,8 +27,10 @@ _WORST_SHOWN = 3
 def print_report(reports: list[Report], classes: int) -> None:
     """The totals come last, where a long list of classes cannot push them off the screen."""
     first = reports[0]
-    comparing, key = "agreement" in first, "weights" if "rank" in first else "precision"
-    if rows := first["classes"]:
+    comparing = "agreement" in first
+    key = "weights" if "rank" in first else "precision"
+    rows = first["classes"]
+    if rows:
         if comparing:
             _print_compared_classes(reports)
         else:
@@ -42,17 +44,18 @@ def print_report(reports: list[Report], classes: int) -> None:
     print_table([key.title(), *columns], [[report[key], *_cells(report, columns)] for report in reports])
     if not rows:
         return
-    if absent := classes - len(rows):
+    absent = classes - len(rows)
+    if absent:
         print(f"Classes with no objects: {absent} of {classes}. Darknet's mAP counts each as 0; AP does not.")
     print("\nAt threshold {threshold:g} and IoU {iou:g}:".format_map(first["counts"]))
     print_table(
         ["Weights" if key == "weights" else "", *_COUNTS, *_BEST],
         [[report[key], *_cells(report["counts"], _COUNTS), *_cells(report, _BEST)] for report in reports],
     )
-    if lost := first["counts"]["undercount"]:
+    if first["darknet_counts"]["undercount"]:
         print(
-            f"Darknet's way of counting loses {lost:,} of {first['counts']['tp'] + lost:,} true detections to weaker "
-            "duplicates. AP and mAP lose none."
+            "Darknet counts TP {tp:,}, FP {fp:,} and FN {fn:,}, since it loses {undercount:,} of the true detections "
+            "to weaker duplicates.".format_map(first["darknet_counts"])
         )
 
 
@@ -88,6 +91,7 @@ def _print_compared_classes(reports: list[Report]) -> None:
 
 
 def _print_worst(report: Report) -> None:
-    if worst := report["worst_images"][:_WORST_SHOWN]:
+    worst = report["worst_images"][:_WORST_SHOWN]
+    if worst:
         print()
         print_table(["Most mistakes", "FP>", "FN>"], [[row["image"], str(row["fp"]), str(row["fn"])] for row in worst])

@@ -15,7 +15,7 @@ from darkserve.options import parse_count, parse_fraction, refusal
 
 WORST_IMAGES = 20
 
-_FIGURES = ("ap", "ap50", "darknet_map", "counts", "best_threshold", "best_f1")
+_FIGURES = ("ap", "ap50", "darknet_map", "counts", "darknet_counts", "best_threshold", "best_f1")
 _LISTS = ("classes", "absent_classes", "worst_images")
 
 
@@ -41,19 +41,30 @@ class Evaluation:
     def __init__(
         self, dataset: Dataset, found: Sequence[Listed], labels: Sequence[str], precision: str, criteria: Criteria
     ) -> None:
-        self._dataset, self._labels, self._criteria = dataset, labels, criteria
-        self.model, self.model_version, self.device = found[0].model, found[0].model_version, found[0].device
-        self.precision, self.images = precision, len(found)
+        self._dataset = dataset
+        self._labels = labels
+        self._criteria = criteria
+        self.model = found[0].model
+        self.model_version = found[0].model_version
+        self.device = found[0].device
+        self.precision = precision
+        self.images = len(found)
         matches, as_listed = match(dataset, found, criteria.iou)
         self.outcome: Outcome = outcome_at(matches, criteria.threshold)
-        self._counted = outcome_at(as_listed, criteria.threshold)
+        self._darknet_outcome = outcome_at(as_listed, criteria.threshold)
         self.scores: Scores = score(matches, len(labels), criteria.points)
         self.ap, self.ap50, self.darknet_map = self.scores[:3]
-        self.best_threshold, self.best_f1 = best_threshold(as_listed, LEAST_SCORE)
+        self.best_threshold, self.best_f1 = best_threshold(matches, LEAST_SCORE)
 
     @property
     def counts(self) -> dict[str, Any]:
-        return self._counts(None)
+        """Each object is matched to its best detection."""
+        return self._counts(self.outcome)
+
+    @property
+    def darknet_counts(self) -> dict[str, Any]:
+        """As `darknet detector map` counts, where a weak duplicate can take an object from a better detection."""
+        return self._counts(self._darknet_outcome)
 
     @property
     def classes(self) -> list[dict[str, Any]]:
@@ -87,13 +98,20 @@ class Evaluation:
             f"AP50 {self.ap50:.4f}, Darknet mAP {self.darknet_map:.4f}, F1 {self.counts['f1']:.4f}>"
         )
 
-    def _counts(self, class_id: int | None) -> dict[str, Any]:
-        criteria, counts = self._criteria, count(self._counted, class_id)
+    def _counts(self, outcome: Outcome, class_id: int | None = None) -> dict[str, Any]:
+        criteria = self._criteria
+        counts = count(outcome, class_id)
         undercount = count(self.outcome, class_id).tp - counts.tp
         return {"threshold": criteria.threshold, "iou": criteria.iou, **counts._asdict(), "undercount": undercount}
 
     def _class_row(self, class_id: int, **figures: float) -> dict[str, Any]:
-        return {"class_id": class_id, "label": self._labels[class_id], **figures, "counts": self._counts(class_id)}
+        return {
+            "class_id": class_id,
+            "label": self._labels[class_id],
+            **figures,
+            "counts": self._counts(self.outcome, class_id),
+            "darknet_counts": self._counts(self._darknet_outcome, class_id),
+        }
 
 
 def unscored(found: Sequence[Listed], precision: str) -> dict[str, Any]:

@@ -192,14 +192,19 @@ def test_the_threshold_changes_the_counts_and_never_the_ap(detector_cfg, folder,
 
 
 @pytest.mark.parametrize(("blue", "undercount"), [(0, 0), (100, 1)])
-def test_the_counts_follow_darknets_order(detector_cfg, tmp_path, blue, undercount):
+def test_only_darknets_counts_follow_its_order(detector_cfg, tmp_path, blue, undercount):
     """Two cells' boxes claim one object. Darknet lists the weak one first if it has the better score for blue."""
     detector_cfg.write_text(detector_cfg.read_text().replace("anchors=16,16", "anchors=40,16"))
     image = write_scene(tmp_path / "set" / "a.png", {(1, 2): "red", (2, 2): (100, 0, blue)})
     image.with_suffix(".txt").write_text("0 0.5 0.625 0.625 0.25")
     (report,) = json_lines("eval", detector_cfg, image.parent, "--threshold", 0.5, *OPTIONS)
-    counts = [report["counts"][key] for key in ("tp", "fp", "fn", "undercount")]
-    assert counts == [1 - undercount, undercount, undercount, undercount]
+    keys = "tp", "fp", "fn", "undercount"
+    for row in report, report["classes"][0]:
+        assert [row["counts"][key] for key in keys] == [1, 0, 0, 0]
+        assert [row["darknet_counts"][key] for key in keys] == [1 - undercount, undercount, undercount, undercount]
+    assert report["best_f1"] == 1
+    printed = darkserve("eval", detector_cfg, image.parent, "--threshold", 0.5, *OPTIONS).stdout
+    assert ("Darknet counts TP 0, FP 1 and FN 1" in printed) == bool(undercount)
     assert (report["darknet_map"], report["worst_images"]) == (pytest.approx(1 / 3), [])
 
 
