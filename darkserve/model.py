@@ -1,9 +1,8 @@
 """The public face of a loaded network."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from io import IOBase
-from itertools import islice
 from os import PathLike
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -23,10 +22,12 @@ from darkserve.options import (
     parse_rate,
     parse_switch,
 )
-from darkserve.results import Classification, Detections, StreamFrame
-from darkserve.runtime.local import LocalScheduler
+from darkserve.results import Classification, Detections, Result, StreamFrame
+from darkserve.runtime.decoding import Decoder
+from darkserve.runtime.local import LocalModel
 from darkserve.runtime.pipeline import Pipeline, as_is
-from darkserve.runtime.runner import Runner, Task
+from darkserve.runtime.request import Request
+from darkserve.runtime.runner import Runner, Task, TaskOptions
 from darkserve.runtime.streaming import stream_frames
 
 
@@ -46,7 +47,8 @@ class Model:
     """A network on a device, made by `darkserve.load`. It may be shared between threads."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._scheduler = runner, LocalScheduler(runner)
+        self._runner = runner
+        self._local = LocalModel(runner)
 
     @property
     def name(self) -> str:
@@ -89,14 +91,17 @@ class Model:
         hier_thresh: how sure a WordTree must be to go one level down (0.5). An ONNX model has defaults of its own,
         and a model's darkserve.toml may change any.
         """
-        return self.detect_batch([image], bgr=bgr, **options)[0]
+        return self._run_one(image, self._detect_options(options), bgr)
+
+    async def detect_async(self, image: ImageSource, *, bgr: bool = False, **options: Unpack[_Options]) -> Detections:
+        """What `detect` gives, while the event loop goes on. Calls that overlap share batches."""
+        return await self._run_async(image, self._detect_options(options), bgr)
 
     def detect_batch(
         self, images: Iterable[ImageSource], *, bgr: bool = False, **options: Unpack[_Options]
     ) -> list[Detections]:
         """What `detect` gives for each image, computed in batches."""
-        self._runner.require("detect")
-        return self._run("detect", images, self._runner.defaults.updated(options), bgr)
+        return self._run_many("detect", images, self._detect_options(options), bgr)
 
     def stream(
         self,
@@ -113,8 +118,7 @@ class Model:
         track: give each object an id. fps: the most frames for each second of a source. decode: where video is
         decoded: auto, cpu or gpu. The rest is as for `detect`.
         """
-        self._runner.require("detect")
-        chosen = self._runner.defaults.updated(options)
+        chosen = self._detect_options(options)
         self._runner.labels.allowed(chosen.classes)
         track, fps = parse_switch("track", track), None if fps is None else parse_rate("fps", fps)
         decode = parse_decode("decode", decode)
@@ -126,39 +130,48 @@ class Model:
         if track and not inputs.has_video:
             raise OptionError("track is for videos and streams, and the sources hold none")
         return stream_frames(
-            Pipeline(self._runner, chosen, as_is, fps=fps, track=track, decode=decode, scheduler=self._scheduler),
+            Pipeline(self._runner, chosen, as_is, fps=fps, track=track, decode=decode, model=self._local),
             inputs,
         )
 
     def classify(self, image: ImageSource, top: int = 5, *, bgr: bool = False) -> Classification:
         """The `top` likeliest classes."""
-        return self.classify_batch([image], top, bgr=bgr)[0]
+        return self._run_one(image, self._classify_options(top), bgr)
+
+    async def classify_async(self, image: ImageSource, top: int = 5, *, bgr: bool = False) -> Classification:
+        """What `classify` gives, while the event loop goes on. Calls that overlap share batches."""
+        return await self._run_async(image, self._classify_options(top), bgr)
 
     def classify_batch(self, images: Iterable[ImageSource], top: int = 5, *, bgr: bool = False) -> list[Classification]:
         """What `classify` gives for each image, computed in batches."""
-        self._runner.require("classify")
-        return self._run("classify", images, ClassifyOptions(top=top), bgr)
+        return self._run_many("classify", images, self._classify_options(top), bgr)
 
-    def _run(
-        self, task: Task, images: Iterable[ImageSource], options: DetectOptions | ClassifyOptions, bgr: bool
-    ) -> list[Any]:
-        """Decodes a batch at a time, so that a long list takes no more memory than a short one."""
+    def _detect_options(self, given: Mapping[str, Any]) -> DetectOptions:
+        self._runner.require("detect")
+        return self._runner.defaults.updated(given)
+
+    def _classify_options(self, top: int) -> ClassifyOptions:
+        self._runner.require("classify")
+        return ClassifyOptions(top=top)
+
+    def _run_one(self, image: ImageSource, options: TaskOptions, bgr: bool) -> Any:
+        request = Decoder(self._runner, options, bgr=bgr).request(image)
+        (result,) = self._local.run([request])
+        return _checked(request, result)
+
+    async def _run_async(self, image: ImageSource, options: TaskOptions, bgr: bool) -> Any:
+        request = await Decoder(self._runner, options, bgr=bgr).request_async(image)
+        return _checked(request, await self._local.run_async(request))
+
+    def _run_many(self, task: Task, images: Iterable[ImageSource], options: TaskOptions, bgr: bool) -> list[Any]:
         is_array = str(getattr(images, "dtype", "")).endswith("uint8")
         one_image = getattr(images, "ndim", 0) < 4 if is_array else isinstance(images, str | bytes | IOBase)
         if one_image or not isinstance(images, Iterable):
             raise ImageError(f"{task}_batch takes a list of images. For one image, use {task}")
-        remaining, results = iter(images), []
-        while batch := [
-            (self._scheduler.request(image, options, bgr=bgr), image if isinstance(image, str | PathLike) else None)
-            for image in islice(remaining, self._runner.max_batch)
-        ]:
-            self._scheduler.run([request for request, _ in batch])
-            for request, path in batch:
-                if path and isinstance(request.outcome, ImageError):  # a JPEG that was left to the GPU
-                    raise ImageError(naming(path, request.outcome)) from request.outcome
-                if isinstance(request.outcome, Exception):
-                    raise request.outcome
-                results.append(request.outcome)
+        results: list[Result] = []
+        for requests in Decoder(self._runner, options, bgr=bgr).batches(images):
+            results += map(_checked, requests, self._local.run(requests))
+            requests.clear()  # before the next batch is decoded
         return results
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
@@ -174,7 +187,7 @@ class Model:
         self._runner.load_weights(as_path(path))
 
     def close(self) -> None:
-        """Free the model's memory, once the calls under way have ended."""
+        """Free the model's memory, once the batches under way have ended."""
         self._runner.close()
 
     def __enter__(self) -> Self:
@@ -186,6 +199,14 @@ class Model:
     def __repr__(self) -> str:
         width, height = self.input_size
         return f"<darkserve.Model {self.name!r}, {width}x{height}, {self.device}, {self.precision}>"
+
+
+def _checked(request: Request, result: Result | Exception) -> Result:
+    if not isinstance(result, Exception):
+        return result
+    if request.path and isinstance(result, ImageError):  # a JPEG that was left to the GPU
+        raise ImageError(naming(request.path, result)) from result
+    raise result
 
 
 def load(

@@ -21,7 +21,7 @@ from darkserve.formats.network import Size
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import calibrated_by_peaks
 from darkserve.media.decode import decode
-from darkserve.options import DetectOptions
+from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.runner import Runner
 
 IMAGE_SIZE = (640, 480)
@@ -49,10 +49,8 @@ def network_input(runner: Runner, pixels: np.ndarray) -> np.ndarray:
     """(C, H, W): the image as the network gets it, or noise for a network that takes no image."""
     if runner.task is None:
         return np.random.default_rng(0).random(runner.graph.input_shape, np.float32)
-    if runner.task == "classify":
-        frame = runner.classify_job(pixels).frame
-    else:
-        frame = runner.detect_job(pixels, DetectOptions()).frames[0]
+    options = ClassifyOptions() if runner.task == "classify" else DetectOptions()
+    (frame,) = runner.layout(pixels.shape, options).frames(pixels)
     return resize(frame, runner.graph.input_shape, runner.graph.preprocessing)
 
 
@@ -87,7 +85,7 @@ def prepare(
         floats = "fp16" if precision == "int8" else precision
         with closing(runner_of_graph(seeded.network().graph, files.name, device=device, precision=floats)) as runner:
             outputs = runner.forward(network_input(runner, pixels)[None])
-            placement = runner.detect_job(pixels, DetectOptions()).frames[0].placement
+            placement = runner.layout(pixels.shape, DetectOptions()).placements[0]
         seeded = with_few_boxes(seeded, [output[0] for output in outputs], placement)
     network = with_class_map(seeded.network(), outline.class_map) if outline.class_map else seeded.network()
     graph = _calibrated(network.graph, files.name, pixels) if precision == "int8" else network.graph

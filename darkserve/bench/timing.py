@@ -114,7 +114,7 @@ def measure(
     images = [subject.pixels.copy() for _ in range(batch)]  # one array would stay in the host's cache
     calls: dict[str | None, Callable[[], object]] = {
         "detect": partial(model.detect_batch, images),
-        "classify": lambda: runner.classify([runner.classify_job(image) for image in images]),
+        "classify": partial(model.classify_batch, images),
         None: partial(model.forward, x),
     }
     call, forward_ms = calls[runner.task], engine.time_forward(x)

@@ -12,6 +12,13 @@ from darkserve.graph.graph import Graph
 
 log = logging.getLogger(__name__)
 
+FORKED = (
+    "This process was forked from one that had already used the GPU, and CUDA does not survive a fork. "
+    "Load models only after the fork, or start processes with multiprocessing's spawn method"
+)
+
+_gpu_process: int | None = None  # the id of the process that first opened an engine on a GPU
+
 
 def choose_precision(asked: str | None, default: str | None = None) -> Precision:
     """What was asked for; else fp16 under CUDNN_HALF=1; else the model's own default; else fp32."""
@@ -35,18 +42,21 @@ def choose_device(asked: str) -> str:
     device = str(asked).strip().lower()
     if device in ("cpu", "reference"):
         return device
-    if device == "auto":
-        if not _has_nvidia_driver():
-            return "cpu"
-        if reason := _unavailable_reason(0):
-            log.warning("Running on the CPU, though this machine has an NVIDIA driver. %s", reason)
-        return "cpu" if reason else "cuda:0"
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
-        index = int(match[1] or 0)
-        if reason := _unavailable_reason(index):
-            raise DeviceError(f"Cannot use cuda:{index}. {reason}")
+    named = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
+    if not named and device != "auto":
+        raise OptionError(f"device must be auto, cuda, cuda:N, cpu or reference, not {reprlib.repr(asked)}")
+    if not named and not _has_nvidia_driver():
+        return "cpu"
+    if _gpu_process not in (None, os.getpid()):
+        raise DeviceError(FORKED)
+    index = int(named[1] or 0) if named else 0
+    reason = _unavailable_reason(index)
+    if not reason:
         return f"cuda:{index}"
-    raise OptionError(f"device must be auto, cuda, cuda:N, cpu or reference, not {reprlib.repr(asked)}")
+    if named:
+        raise DeviceError(f"Cannot use cuda:{index}. {reason}")
+    log.warning("Running on the CPU, though this machine has an NVIDIA driver. %s", reason)
+    return "cpu"
 
 
 def gpu_index(device: str) -> int:
@@ -55,10 +65,12 @@ def gpu_index(device: str) -> int:
 
 def open_engine(graph: Graph, device: str, precision: Precision) -> Engine:
     """`device` is one that `choose_device` gave. A back end is imported only when it is used."""
+    global _gpu_process
     require_calibration(graph, precision)
     if device.startswith("cuda:"):
         from darkserve.engines import cuda
 
+        _gpu_process = os.getpid()
         return cuda.open_engine(graph, precision, gpu_index(device))
     if precision != "fp32":
         log.warning("Without a GPU, %s shows the effect of rounding but brings no speed", precision)

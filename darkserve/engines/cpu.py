@@ -20,6 +20,7 @@ from darkserve.engines.onnx.network import add_network
 from darkserve.errors import DeviceError
 from darkserve.graph.graph import Graph
 from darkserve.graph.ops import Conv, Local
+from darkserve.system import forking
 from darkserve.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,12 @@ class CpuEngine(HostEngine):
         self._asked = self.precision = precision
         self._loaded: _Loaded | None = None
         self.unpark()
+        forking.register(self)
+
+    def after_fork(self) -> None:
+        """The session still runs, on the calling thread alone, but freeing it would wait for the parent's threads."""
+        if self._loaded:
+            forking.abandon(self._loaded.session)
 
     @property
     def weight_bytes(self) -> int:

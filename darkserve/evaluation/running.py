@@ -88,10 +88,9 @@ def check_results(dataset: Dataset, found: Sequence[Detections]) -> None:
 def images_per_second(runner: Runner, dataset: Dataset, chosen: Mapping[str, Any]) -> float:
     """From decoded images to boxes, once warm. The pass that scores would mostly time the disk and the decoder."""
     options = runner.defaults.updated(chosen).model_copy(update={"classes": None})
-    samples = dataset.samples[: 32 if runner.engine.device.startswith("cuda") else 4]
-    jobs = [runner.detect_job(decode(sample.image, runner.channels), options) for sample in samples]
-    runner.detect(jobs)
+    images = [decode(sample.image, runner.channels) for sample in dataset.samples[: runner.engine.best_batch]]
+    runner.run(images, options)
     start, count = time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < _TIMING_SECONDS:
-        count += len(runner.detect(jobs))
+        count += len(runner.run(images, options))
     return count / seconds

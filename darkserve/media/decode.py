@@ -87,7 +87,7 @@ def decode(
         return source if stays else array_pixels(decoded(source), channels, max_pixels, bgr)
     if hasattr(source, "__dlpack_device__"):
         return _decode_dlpack(source, channels, max_pixels, bgr, engine)
-    data = bytes(source) if isinstance(source, _Bytes) else _read(source)
+    data = bytes(source) if isinstance(source, _Bytes) else read_file(source)
     return _decode_bytes(data, channels, max_pixels, engine, warn, allocate)
 
 
@@ -185,7 +185,7 @@ def _is_usable_gpu(index: int) -> bool:
     return unavailable_reason(index) is None
 
 
-def _read(file: Any) -> bytes:
+def read_file(file: Any) -> bytes:
     if isinstance(file, io.TextIOBase):
         raise ImageError('The file is open as text. Open it with "rb"')
     if not hasattr(file, "read"):

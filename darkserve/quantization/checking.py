@@ -8,7 +8,7 @@ import numpy as np
 
 from darkserve.bench.subject import bench_pixels, network_input
 from darkserve.evaluation.agreement import NEARLY, agreement
-from darkserve.options import DetectOptions
+from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.runner import Runner
 
 _POOR_AGREEMENT = 0.9
@@ -40,9 +40,9 @@ def compare(original: Runner, packed: Runner, images: Sequence[Path | None]) -> 
             norm += np.square(exact, dtype=float).sum()
         for runner, answers in zip((original, packed), found, strict=True):
             if runner.task == "detect":
-                answers += runner.detect([runner.detect_job(pixels, DetectOptions(threshold=NEARLY))])
+                answers += runner.run([pixels], DetectOptions(threshold=NEARLY))
             elif runner.task == "classify":
-                answers.append(runner.classify([runner.classify_job(pixels, 1)])[0].class_ids[0])
+                answers.append(runner.run([pixels], ClassifyOptions(top=1))[0].class_ids[0])
     output_error = float(np.sqrt(error / (norm or 1)))
     if original.task == "detect":
         share, boxes, _ = agreement(*found)

@@ -1,1 +1,1 @@
-"""From pixels to results, for every entrance: the scheduler, the runner, labels and tiling."""
+"""From pixels to results, for every entrance: requests, the scheduler, the executor and the runner."""

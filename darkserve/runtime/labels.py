@@ -25,6 +25,7 @@ class Labels:
         named: bool = True,
     ) -> None:
         self.names = tuple(names)
+        self._name_array = np.array(self.names, object)
         self.named = named  # False where class numbers stand in for a missing names file
         self._parents: list[int] | None = None if tree is None else tree.parents.tolist()
         self._nodes = np.arange(len(names)) if class_map is None else class_map
@@ -32,15 +33,20 @@ class Labels:
         shown = np.array([not name.startswith(_HIDDEN) for name in names])
         self._shown = None if shown.all() else shown
 
-    def paths(self, class_ids: Sequence[int]) -> list[list[str]] | None:
+    def of(self, class_ids: np.ndarray) -> list[str]:
+        return self._name_array.take(class_ids).tolist()
+
+    def paths(self, class_ids: np.ndarray) -> list[list[str]] | None:
         """The labels from the root down to each class; None without a tree."""
         if self._parents is None:
             return None
         paths = []
-        for class_id in class_ids:
-            path, node = [self.names[class_id]], self._nodes[class_id]
-            while (node := self._parents[node]) >= 0:
+        for class_id in class_ids.tolist():
+            path = [self.names[class_id]]
+            node = self._parents[self._nodes[class_id]]
+            while node >= 0:
                 path.append(self._node_names[node])
+                node = self._parents[node]
             paths.append(path[::-1])
         return paths
 

@@ -1,4 +1,4 @@
-"""Feeds the scheduler from files, videos and streams, and gives the results in order and in bounded memory.
+"""Feeds a model from files, videos and streams, and gives the results in order and in bounded memory.
 
 For images, each thread of a pool decodes a chunk, submits it and finishes its results, so that little passes between
 threads. A video or a stream has a thread of its own, which decodes its frames and finishes their results in order.
@@ -10,26 +10,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from darkserve.engines.choose import gpu_index
-from darkserve.engines.engine import Jpeg
 from darkserve.errors import DarkserveError, ImageError, OptionError
 from darkserve.media.decode import naming
 from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.media.video.addresses import without_password
 from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
+from darkserve.results import Result
 from darkserve.runtime.cameras import FairSemaphore, run_cameras, unless_all_fail
-from darkserve.runtime.local import LocalScheduler
+from darkserve.runtime.decoding import JPEG_ENDINGS, Decoder
+from darkserve.runtime.local import LocalModel
 from darkserve.runtime.pictures import Picture, PictureResult, R, Skipped
 from darkserve.runtime.read_ahead import one_after_another
+from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.scheduler import GPU_EXECUTORS, Request
 from darkserve.system.resources import usable_cores
 
 if TYPE_CHECKING:
@@ -37,10 +38,7 @@ if TYPE_CHECKING:
     from darkserve.media.video.gpu_decoding import GpuDecoding
 
 HELD_BYTES = 32 << 20  # of pixels, by one thread: large photos are submitted a few at a time
-JPEG_ENDINGS = (".jpg", ".jpeg")
 MANY_JPEGS = 500  # fewer are done before the GPU's decoder has started
-# JPEGs for the GPU that come from memory are all Python's work, and more threads only fight for the GIL.
-_QUICK_READ_SECONDS, _QUICK_THREADS = 0.0002, 2
 MOST_VIDEOS = 16  # side by side. A GPU needs as many to keep its decoders busy.
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL = 0.0002, 0.01
@@ -77,14 +75,14 @@ class Pipeline(Generic[R, T]):
     draws: bool = False  # `finish` reads the pixels of most images, so they are best decoded on the host at once
     side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
     end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
-    scheduler: LocalScheduler | None = None  # to share batches with other callers
+    model: LocalModel | None = None  # to share batches with other callers
     statuses: dict[int, SourceStatus] = field(default_factory=dict)  # by input. Any that `run` lacks, it adds.
 
     def __post_init__(self) -> None:
-        self._scheduler = self.scheduler or LocalScheduler(self.runner)
-        self._on_gpu = self.runner.engine.device.startswith("cuda")
-        self._chunk_size = self.runner.max_batch if self._on_gpu else 4  # a CPU gains nothing from more
-        self._jpeg_on_device = self._reads_quickly = False
+        self._model = self.model or LocalModel(self.runner)
+        self._on_gpu = self.runner.engine.gpu_index is not None
+        self._chunk_size = min(self.runner.max_batch, self.runner.engine.best_batch)
+        self._jpeg_on_device = False
         self._frame_options, self._batch_interval = self.options, 0.0
         self._gpu_decoding: GpuDecoding | None = None
         if self.decode == "gpu" and not self._on_gpu:
@@ -132,13 +130,7 @@ class Pipeline(Generic[R, T]):
         size, names = min(self._chunk_size, -(-len(indices) // self.threads)), inputs.files
         starts = range(0, len(indices), size)
         chunks = ([Picture(index, names[index]) for index in indices[start : start + size]] for start in starts)
-        turn = FairSemaphore(_QUICK_THREADS)
-
-        def answer(chunk: _Chunk) -> list[T | Skipped]:
-            with turn if self._reads_quickly else nullcontext():
-                return self._answer(chunk, self.finish)
-
-        return _in_order(self._pool, answer, chunks, self.threads + 2)
+        return _in_order(self._pool, partial(self._answer, finish=self.finish), chunks, self.threads + 2)
 
     def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
         count = min(len(indices), MOST_VIDEOS) if self._gpu_decoding else videos_side_by_side(len(indices))
@@ -183,7 +175,7 @@ class Pipeline(Generic[R, T]):
 
         statuses, finishers = [self.statuses[index] for index in indices], [*map(self._frame_finisher, indices)]
         # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.
-        turn = FairSemaphore(self._chunk_size * (GPU_EXECUTORS if self._on_gpu else 1))
+        turn = FairSemaphore(self._chunk_size * (self.runner.engine.concurrency if self._on_gpu else 1))
 
         def answer(k: int, frame: "VideoFrame") -> T | Skipped:
             with turn:
@@ -229,21 +221,17 @@ class Pipeline(Generic[R, T]):
         begun = time.monotonic()
         try:
             if picture.pixels is None:
-                request = self._scheduler.request(picture.source, self.options, on_host=not self._jpeg_on_device)
+                request = Decoder(self.runner, self.options, on_host=not self._jpeg_on_device).request(picture.source)
             else:
-                request = self._scheduler.request(picture.pixels, self._frame_options)
+                request = Decoder(self.runner, self._frame_options).request(picture.pixels)
         except ImageError as error:
             return Skipped(naming(picture.source, error))
         return _Decoded(picture, request, begun, time.monotonic())
 
     def _infer(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult[R]], T]) -> list[T | Skipped]:
-        ready = [item for item in items if isinstance(item, _Decoded)]
-        if self._jpeg_on_device and ready:  # the quickest read is the one that did not wait for the GIL
-            quickest = min(item.ended - item.begun for item in ready)
-            on_device = all(isinstance(item.request.pixels, Jpeg) for item in ready)
-            self._reads_quickly = on_device and quickest < _QUICK_READ_SECONDS
-        self._scheduler.run([item.request for item in ready], self._batch_interval)
-        return [item if isinstance(item, Skipped) else _finished(finish, *item) for item in items]
+        requests = [item.request for item in items if isinstance(item, _Decoded)]
+        results = iter(self._model.run(requests, self._batch_interval))
+        return [item if isinstance(item, Skipped) else _finished(finish, item, next(results)) for item in items]
 
 
 def statuses_of(inputs: Inputs) -> dict[int, SourceStatus]:
@@ -265,16 +253,15 @@ def _in_order(
         yield pending.popleft().result()
 
 
-def _finished(
-    finish: Callable[[PictureResult[R]], T], picture: Picture, request: Request, begun: float, decoded: float
-) -> T | Skipped:
-    if isinstance(request.outcome, DarkserveError):
-        return Skipped(naming(picture.source, request.outcome), live=picture.timestamp is not None)
-    if isinstance(request.outcome, Exception):
-        raise request.outcome
+def _finished(finish: Callable[[PictureResult[R]], T], item: _Decoded, result: Result | Exception) -> T | Skipped:
+    picture, request, begun, decoded = item
+    if isinstance(result, DarkserveError):
+        return Skipped(naming(picture.source, result), live=picture.timestamp is not None)
+    if isinstance(result, Exception):
+        raise result
     started, finished = request.started, request.finished
     timing = {"decode": _ms(decoded - begun), "queue": _ms(started - decoded), "infer": _ms(finished - started)}
-    return finish(PictureResult(picture, request.pixels, cast(R, request.outcome), timing))
+    return finish(PictureResult(picture, request.pixels, cast(R, result), timing))
 
 
 def _ms(seconds: float) -> float:

@@ -46,7 +46,7 @@ def run_server(settings: Settings, make_server: MakeServer) -> None:
 def prepare_interpreter() -> None:
     Image.init()  # or each worker's first image would wait for the decoders' imports
     gc.freeze()  # the collector would stall requests, and unshare forked pages, to look through the modules
-    sys.setswitchinterval(0.0005)  # a thread that reads a model must not hold up those that answer
+    sys.setswitchinterval(0.001)  # a thread that reads a model must not hold up those that answer
 
 
 def warn_if_open(address: str, key: str | None) -> None:

@@ -165,9 +165,10 @@ class Supervisor:
 
     def _be_engine(self, index: int) -> NoReturn:
         # The stop signals stay blocked: sent to the whole group, they must not end it before the workers are done.
-        engine, restarted = EngineService(self._shared, index, self._sources), index not in self._never_ready
+        restarted = index not in self._never_ready
+        engine = EngineService(self._shared, index, self._sources, restarted)
         try:
-            engine.run(lambda: self._report.send(index), restarted)
+            engine.run(lambda: self._report.send(index))
         except Exception as error:
             if isinstance(error, DarkserveError) and not (restarted or engine.has_started):
                 self._report.send(error)

@@ -2,20 +2,24 @@
 
 import ctypes
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 MOST_KEPT = 2 << 20
 
 _libc = ctypes.CDLL(None)
 
 
 def trim_heap() -> None:
-    """Else each thread that has once read a model or a large image keeps that much for good."""
+    """Returns the heap's free pages. Each thread that has once read a model would otherwise keep that much."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
-def stop_hoarding() -> None:
-    """Trimming misses the end of each thread's heap, where up to 64 MB stay. Large arrays are slower after this."""
+def free_large_blocks_at_once() -> None:
+    """Returns each large block as it is freed, which makes large arrays slower.
+
+    Trimming alone misses the end of each thread's heap, where up to 64 MB stay.
+    """
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         _libc.mallopt(M_MMAP_THRESHOLD, MOST_KEPT)

@@ -132,33 +132,16 @@ def test_a_folder_and_python_leave_jpegs_to_a_gpu_unless_tiled(runner, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("progressive", "draws", "read_seconds", "kind", "together"),
-    [
-        (False, False, 60, Jpeg, 2),
-        (False, False, 0, Jpeg, 4),
-        (True, False, 60, np.ndarray, 4),
-        (False, True, 60, np.ndarray, 4),
-    ],
+    ("progressive", "draws", "kind"), [(False, False, Jpeg), (True, False, np.ndarray), (False, True, np.ndarray)]
 )
-def test_only_quick_jpegs_for_a_gpu_get_fewer_threads(
-    runner, tmp_path, monkeypatch, progressive, draws, read_seconds, kind, together
+def test_jpegs_that_are_drawn_or_progressive_are_decoded_on_the_host(
+    runner, tmp_path, monkeypatch, progressive, draws, kind
 ):
     monkeypatch.setattr(pipeline, "MANY_JPEGS", 2)
-    monkeypatch.setattr(pipeline, "_QUICK_READ_SECONDS", read_seconds)
     monkeypatch.setattr(runner.engine, "decodes_jpeg", lambda: True)
     Image.fromarray(scene()).save(photo := tmp_path / "a.jpg", progressive=progressive)
-    finishing = set()
-
-    def finish(answer):
-        finishing.add(answer.picture.input)
-        time.sleep(0.03)
-        count = len(finishing)
-        finishing.remove(answer.picture.input)
-        return type(answer.pixels), count
-
-    run = pipeline.Pipeline(runner, runner.defaults, finish, threads=4, draws=draws).run
-    kinds, counts = zip(*chain(*run(Inputs([os.fspath(photo)] * 64))), strict=True)
-    assert (set(kinds), max(counts[32:])) == ({kind}, together)
+    run = pipeline.Pipeline(runner, runner.defaults, lambda answer: type(answer.pixels), draws=draws).run
+    assert set(chain(*run(Inputs([os.fspath(photo)] * 8)))) == {kind}
 
 
 def test_a_damaged_jpeg_that_was_left_to_a_gpu_is_named(runner, tmp_path, monkeypatch):

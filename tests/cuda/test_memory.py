@@ -125,7 +125,7 @@ def batches(card):
 
 
 def detect(runner, images, **options):
-    found = runner.detect([runner.detect_job(pixels, DetectOptions().updated(options)) for pixels in images])
+    found = runner.run(images, DetectOptions().updated(options))
     return [image.labels for image in found]
 
 
@@ -133,7 +133,7 @@ def test_tiles_keep_to_the_largest_batch(mock_card, detector_cfg):
     card, runner = mock_card(*T4), open_runner(detector_cfg, device="cuda")
     runner.warm(2)
     size, pixels = runner.engine.workspace_bytes, networks.scene(size=(320, 256), grid=(20, 16))
-    tiles = len(runner.detect_job(pixels, DetectOptions(tile=64)).frames)
+    tiles = len(runner.layout(pixels.shape, DetectOptions(tile=64)).windows)
     (expected,) = detect(open_runner(detector_cfg, device="reference"), [pixels], tile=64)
     assert tiles > 20 and expected
     for labels in darkserve.Model(runner).detect(pixels, tile=64).labels, *detect(runner, [pixels], tile=64):

@@ -18,6 +18,8 @@ from darkserve.formats.darknet.network import read_network
 from darkserve.formats.darknet.seeded import seeded_weights
 from darkserve.formats.loader import open_runner, runner_of_graph
 from darkserve.options import DetectOptions
+from darkserve.runtime.local import LocalModel
+from darkserve.runtime.request import Request
 from tests.networks import detector_arrays, encoded, scene, section, write_detector, write_model, write_weights
 
 SCORE = (1 / (1 + np.exp(-4))) ** 2
@@ -126,8 +128,9 @@ def test_a_batch_is_the_same_as_one_by_one(model):
 
 def test_each_image_of_a_batch_has_its_own_options(detector_cfg, device):
     runner, image = open_runner(detector_cfg, device=device), scene({(0, 0): "white"})
-    jobs = [runner.detect_job(image, DetectOptions(**o)) for o in ({"classes": "blue"}, {"tile": 32}, {"threshold": 1})]
-    assert [sorted(set(found.labels)) for found in runner.detect(jobs)] == [["blue"], ["blue", "green", "red"], []]
+    requests = [Request(image, DetectOptions(**o)) for o in ({"classes": "blue"}, {"tile": 32}, {"threshold": 1})]
+    results = LocalModel(runner).run(requests)
+    assert [sorted(set(found.labels)) for found in results] == [["blue"], ["blue", "green", "red"], []]
 
 
 def test_size_runs_the_same_weights_on_another_input(detector_cfg, device):

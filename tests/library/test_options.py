@@ -110,4 +110,4 @@ def test_a_node_selects_all_under_it_also_through_a_map():
     assert chosen(Labels(names, tree), "animal") == [0, 2, 3, 4]
     mapped = Labels(["Terrier", "Plant", "Cat"], tree, names, np.array([4, 1, 3]))
     assert (chosen(mapped, "animal"), chosen(mapped, "dog", 1), chosen(mapped, "Cat")) == ([0, 2], [0, 1], [2])
-    assert mapped.paths([0, 1]) == [["animal", "dog", "Terrier"], ["Plant"]]
+    assert mapped.paths(np.array([0, 1])) == [["animal", "dog", "Terrier"], ["Plant"]]

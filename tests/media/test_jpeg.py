@@ -67,6 +67,6 @@ def test_a_host_engine_takes_an_undecoded_file_too(detector_cfg, tile):
     data = networks.encoded(networks.scene(size=(128, 128)), "JPEG", quality=95)
     model = darkserve.load(detector_cfg, device="reference")
     runner, want = model._runner, model.detect(data, tile=tile)
-    (got,) = runner.detect([runner.detect_job(for_device(data, 10**8), runner.defaults.updated({"tile": tile}))])
+    (got,) = runner.run([for_device(data, 10**8)], runner.defaults.updated({"tile": tile}))
     assert len(want)
     np.testing.assert_array_equal(got.boxes, want.boxes)

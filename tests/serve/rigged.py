@@ -1,8 +1,9 @@
 """`darkserve` on a reference engine that fails on cue, as a GPU can, and that checks how it is treated.
 
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
-RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds. RIG_PATIENCE is the seconds after which an
-engine is hung and a missing folder is gone. While $TMPDIR/mute exists, it is killed in place of each reply.
+RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds, and RIG_CONCURRENCY how many batches it runs at
+once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone.
+While $TMPDIR/mute exists, it is killed in place of each reply.
 """
 
 import os
@@ -48,6 +49,8 @@ class RiggedEngine(ReferenceEngine):
     def __init__(self, graph, device, precision):
         super().__init__(graph, precision)
         self.device, self._calls = device, []
+        self.gpu_index = 0 if device.startswith("cuda") else None
+        self.concurrency = int(os.environ.get("RIG_CONCURRENCY", 2))
         self.unpark()
 
     def warm(self, max_batch):
@@ -106,15 +109,15 @@ def main():
     from darkserve import cli
     from darkserve.api import native
     from darkserve.formats import loader
-    from darkserve.serve.engine import executors, repository, server, service
+    from darkserve.serve.engine import peer, repository, service, status
     from darkserve.serve.ipc import heartbeat
     from darkserve.serve.worker import client, worker
 
-    send, reply, close = client.EngineClient._send, executors.Executors._reply, server.EngineServer.close
+    send, reply, close = client.EngineClient._send, peer.Peer.reply, status.StatusBoard.close
 
     def send_and_note(self, message):
         send(self, message)
-        note("sent" if isinstance(message, client.InferenceRequest) else "cancelled")
+        note("sent" if isinstance(message, client.Submit) else "cancelled")
 
     async def answer_and_note(request, task, answer=native._answer):
         note("handled")
@@ -133,7 +136,7 @@ def main():
         if Path(os.environ["TMPDIR"], "broken task").exists():
             raise RuntimeError("the task's cause")
 
-    executors.Executors._reply, server.EngineServer.close = reply_unless_mute, close_late
+    peer.Peer.reply, status.StatusBoard.close = reply_unless_mute, close_late
     client.EngineClient._send, loader.open_engine, service.choose_device = send_and_note, RiggedEngine, str
     worker.trim_heap, native._answer = trim_unless_broken, answer_and_note
     if "RIG_PATIENCE" in os.environ:

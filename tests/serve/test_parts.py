@@ -13,17 +13,18 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from darkserve.cli import serve_logs
+from darkserve.engines.engine import Boxes
 from darkserve.errors import ImageError, ImageTooLargeError, OptionError
 from darkserve.media.image import image_pixels
 from darkserve.media.jpeg import plain_jpeg_size
 from darkserve.options import ClassifyOptions, DetectOptions
-from darkserve.results import Classification, Detections
+from darkserve.runtime.result_builder import Ranking
 from darkserve.serve import setting_values as parsing
 from darkserve.serve import sizing
 from darkserve.serve.engine.shadows import Shadows
 from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.ipc.memory import Arena, Progress, SharedCounters
-from darkserve.serve.ipc.messages import Cancel, EngineStatus, InferenceRequest, InferenceResult, Unpacker, pack
+from darkserve.serve.ipc.messages import Cancel, Done, EngineStatus, Submit, Unpacker, pack
 from darkserve.serve.launch import warn_if_open
 from darkserve.serve.worker.lease import RequestLease
 from tests.networks import encoded
@@ -63,6 +64,14 @@ def test_free_pages_go_back_to_the_system():
     arena.free(freed)
     arena.trim()
     assert (arena.memory[in_use], arena.memory[freed]) == (7, 0)
+
+
+def test_an_arena_works_where_pages_cannot_be_given_back(monkeypatch):
+    monkeypatch.setattr(mmap, "MADV_REMOVE", -1, raising=False)  # which the system refuses
+    arena = Arena(2 * mmap.PAGESIZE, kept=mmap.PAGESIZE)
+    arena.free(arena.allocate(2 * mmap.PAGESIZE))
+    arena.trim()
+    assert arena.allocate(2 * mmap.PAGESIZE) == 0
 
 
 def test_a_late_mark_leaves_the_next_image_whole():
@@ -107,28 +116,15 @@ def test_workers_share_the_limits_and_the_last_holder_gives_all_back():
 @given(st.integers(1, 300))
 def test_messages_survive_being_cut_anywhere(step):
     rows = np.arange(24, dtype=np.float32).reshape(3, 8)
-    origin = {"image_size": (4, 3), "model": "m", "model_version": "v", "device": "cpu", "precision": "fp32"}
-    results = [
-        Detections(
-            labels=["é"] * len(part),
-            scores=part[:, 4],
-            class_ids=part[:, 5].astype(np.int32),
-            paths=None,
-            boxes=part[:, :4],
-            relative_boxes=part[:, 4:],
-            truncated=True,
-            **origin,
-        )
-        for part in (rows, rows[:0])
-    ]
-    results += [Classification(labels=["a"], scores=rows[0, :1], class_ids=np.int32([2]), paths=[["a"]], **origin)]
+    results = [Boxes(part[:, :4], part[:, 4], part[:, 5].astype(np.int32), True, "fp16") for part in (rows, rows[:0])]
+    results += [Ranking(rows[0, :1], np.int32([2]), "fp32")]
     others = [
-        InferenceRequest(1, "m", 64, (3, 4, 3), DetectOptions(classes="a,b"), False, (9, 1)),
-        InferenceRequest(2, "m", 64, (3, 4, 1), ClassifyOptions(), True),
+        Submit(1, "m", 64, (3, 4, 3), DetectOptions(classes="a,b"), False, (9, 1)),
+        Submit(2, "m", 64, (3, 4, 1), ClassifyOptions(), True),
         Cancel(1),
         EngineStatus("cpu"),
     ]
-    answers = [InferenceResult(k, result, 1.5, 2.5) for k, result in enumerate([*results, ImageError("cut off")])]
+    answers = [Done(k, result, 1.5, 2.5) for k, result in enumerate([*results, ImageError("cut off")])]
     stream, unpacker = b"".join(map(pack, [answers, *others])), Unpacker()
     (*answered, failed), *got = (
         message for start in range(0, len(stream), step) for message in unpacker.feed(stream[start : start + step])
@@ -136,15 +132,15 @@ def test_messages_survive_being_cut_anywhere(step):
     assert [(type(message), message) for message in got] == [(type(message), message) for message in others]
     assert repr(failed) == repr(answers[-1])
     for k, (answer, sent) in enumerate(zip(answered, results, strict=True)):
-        assert (type(answer.result), answer._replace(result=None)) == (type(sent), (k, None, 1.5, 2.5))
-        for name, value in vars(sent).items():
-            np.testing.assert_array_equal(getattr(answer.result, name), value, strict=True)
+        assert (type(answer.outcome), answer._replace(outcome=None)) == (type(sent), (k, None, 1.5, 2.5))
+        for got_field, sent_field in zip(answer.outcome, sent, strict=True):
+            np.testing.assert_array_equal(got_field, sent_field, strict=True)
 
 
 def test_no_cache_keeps_the_classes_that_a_client_names():
     tracemalloc.start()
     for k in range(8):
-        job = InferenceRequest(k, "m", 64, (3, 4, 3), DetectOptions(classes=str(k) * 10**6), False)
+        job = Submit(k, "m", 64, (3, 4, 3), DetectOptions(classes=str(k) * 10**6), False)
         assert list(Unpacker().feed(pack(job))) == [job]
     del job
     kept, _ = tracemalloc.get_traced_memory()

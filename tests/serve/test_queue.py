@@ -231,16 +231,14 @@ def test_a_small_file_of_900_million_pixels_is_refused_under_a_memory_cap(models
         assert labels(server.detect()) == ["red"]
 
 
-def test_a_gpu_runs_a_lone_request_by_itself_and_a_backlog_three_batches_at_a_time(detector_cfg):
-    with Server(detector_cfg, "--device", "cuda:0", "--max-batch", 2, workers=1, rigged=True) as server:
-        (gate := server.folder / "stalls").touch()
-        with server.stalled(executors=1, cue="stalls apart") as lone:
-            backlog = [server.detect_soon(image_that("stalls")) for _ in range(7)]
-            server.wait_until_queued(8)
-        until(lambda: server.journal.count("stalled") == 4)
-        gate.unlink()
-        assert [labels(future.result()) for future in lone + backlog] == [["red"]] * 8
-        assert [size for _, size in server.batches()] == [1, 2, 2, 2, 1]
+def test_as_many_batches_run_at_once_as_the_engine_states(detector_cfg):
+    with Server(detector_cfg, rigged=True, env={"RIG_CONCURRENCY": "3"}) as server:
+        with server.stalled(executors=3) as running:
+            backlog = [server.detect_soon() for _ in range(4)]
+            server.wait_until_queued(7)
+            assert len(server.batches()) == 3
+        assert [labels(future.result()) for future in running + backlog] == [["red"]] * 7
+        assert [size for _, size in server.batches()] == [1, 1, 1, 4]
 
 
 def test_a_batch_too_large_for_the_device_is_split(models):

@@ -1,30 +1,44 @@
 """Keeps one device's models in step with their files: it loads them, tries failed ones again, and does --watch."""
 
 import logging
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
 
 from darkserve.errors import ModelError
-from darkserve.serve.engine.server import EngineServer
 from darkserve.serve.engine.source import Source, in_folder
+from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.engine.store import Store
+from darkserve.serve.ipc.state import SharedState
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 AWAY_SECONDS = 30  # a folder that is being replaced comes back sooner
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2, 300
+FIRST_RETRY_SECONDS = 2
+LONGEST_RETRY_SECONDS = 300
 
 
 class Repository:
-    def __init__(self, server: EngineServer, store: Store, sources: Sequence[Source], restarted: bool) -> None:
-        self._server, self._shared, self._settings = server, server.shared, server.shared.settings
-        self._store, self._restarted = store, restarted
+    def __init__(
+        self,
+        shared: SharedState,
+        index: int,
+        board: StatusBoard,
+        store: Store,
+        sources: Sequence[Source],
+        restarted: bool,
+    ) -> None:
+        self._shared = shared
+        self._settings = shared.settings
+        self._metrics = shared.metrics["engine", index]
+        self._board = board
+        self._store = store
+        self._restarted = restarted
         if self._settings.default_model or (sources and sources[0].required):
             self._shared.set_default_model(sources[0].name)
-        server.announce(default=self._shared.default_model)
+        board.announce(default=self._shared.default_model)
         for source in sources:
             store.add(source)
 
@@ -36,26 +50,34 @@ class Repository:
             raise ModelError("None of the models could be loaded")
         self._update_readiness()
 
-    def poll_forever(self) -> NoReturn:
-        """Change events would not cross network and container mounts."""
-        store, watch = self._store, self._settings.watch
-        while True:
-            time.sleep(POLL_SECONDS)
-            with suppress(OSError):  # the folder may be in the middle of being replaced
-                for source in in_folder(self._settings) if watch else ():
-                    if source.name not in store.sources:
-                        store.add(source)
-            for source in list(store.sources.values()):
-                served = self._server.models[source.name].version
-                if watch and source.seconds_away() >= AWAY_SECONDS:
-                    if served or not source.required:
-                        self._unload(source)
-                elif (watch or not served) and (source.has_changed() or time.monotonic() >= source.retry_at):
-                    self._server.metrics.record("reloads", "taken" if self._load(source) else "refused")
-                    self._update_readiness()
+    def poll(self, stop: threading.Event) -> None:
+        """Looks at the files until `stop` is set. Change events would not cross network and container mounts."""
+        while not stop.wait(POLL_SECONDS):
+            if self._settings.watch:
+                self._add_new_models()
+            for source in list(self._store.sources.values()):
+                self._follow(source)
+
+    def _add_new_models(self) -> None:
+        with suppress(OSError):  # the folder may be in the middle of being replaced
+            for source in in_folder(self._settings):
+                if source.name not in self._store.sources:
+                    self._store.add(source)
+
+    def _follow(self, source: Source) -> None:
+        watch = self._settings.watch
+        served = self._board.models[source.name].version
+        if watch and source.seconds_away() >= AWAY_SECONDS:
+            if served or not source.required:
+                self._unload(source)
+        elif (watch or not served) and (source.has_changed() or time.monotonic() >= source.retry_at):
+            taken = self._load(source)
+            self._metrics.record("reloads", "taken" if taken else "refused")
+            self._update_readiness()
 
     def _load(self, source: Source, must: bool = False) -> bool:
-        started, old = time.monotonic(), self._server.models[source.name].version
+        started = time.monotonic()
+        old = self._board.models[source.name].version
         source.retry_at = float("inf")
         try:
             loaded = self._store.load(source.name)
@@ -77,12 +99,12 @@ class Repository:
         self._update_readiness()
 
     def _served(self) -> list[str]:
-        return [name for name, status in self._server.models.items() if status.version]
+        return [name for name, status in self._board.models.items() if status.version]
 
     def _update_readiness(self) -> None:
         """The only model becomes the default, and stays it. One that is alone after a restart may just be the first."""
         served = self._served()
         if len(served) == 1 and not (self._shared.default_model or (self._restarted and len(self._store.sources) > 1)):
             self._shared.set_default_model(served[0])
-        self._server.announce(default=self._shared.default_model)  # apart, so that all workers know before any is ready
-        self._server.announce(ready=True)
+        self._board.announce(default=self._shared.default_model)  # apart, so that all workers know before any is ready
+        self._board.announce(ready=True)

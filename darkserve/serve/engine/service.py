@@ -1,73 +1,107 @@
-"""All that serves one device: its threads, and the heartbeat that says whether they make progress."""
+"""One engine of the server: its threads, and the heartbeat that says whether they make progress."""
 
 import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import NoReturn
 
 from darkserve.engines.choose import choose_device
-from darkserve.runtime.scheduler import GPU_EXECUTORS
-from darkserve.serve.engine.executors import EXECUTORS, Executors
+from darkserve.runtime.executor import Executor
+from darkserve.runtime.request import Request
+from darkserve.serve.engine.inbox import WorkerInbox
+from darkserve.serve.engine.monitor import EngineMonitor
 from darkserve.serve.engine.repository import Repository
-from darkserve.serve.engine.server import EngineServer
 from darkserve.serve.engine.source import Source
+from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.engine.store import Store
 from darkserve.serve.ipc.state import SharedState
-from darkserve.system.heap import stop_hoarding
+from darkserve.system.heap import free_large_blocks_at_once
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
+STOP_SECONDS = 10  # for a batch or a load that is under way
 
 
 class EngineService:
-    def __init__(self, shared: SharedState, index: int, sources: Sequence[Source]) -> None:
-        self._server, self._settings, self._sources = EngineServer(shared, index), shared.settings, sources
-        self._failures: queue.SimpleQueue[BaseException] = queue.SimpleQueue()
-        self._executors: Executors | None = None
+    def __init__(self, shared: SharedState, index: int, sources: Sequence[Source], restarted: bool = False) -> None:
         self.has_started = False
+        self._settings = shared.settings
+        self._channel = shared.channels[index]
+        self._heartbeat = shared.heartbeats[index]
+        self._sources = sources
+        self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()  # failures, and None to stop
+        self._stopping = threading.Event()
+        self._board = StatusBoard(shared.settings.devices[index])
+        self._monitor = EngineMonitor(shared.metrics["engine", index], self._endings.put)
+        self._inbox = WorkerInbox(shared, index, self._board, self._monitor, self._cancel)
+        self._store = Store(shared, index, self._board, self._endings.put)
+        self._repository = Repository(shared, index, self._board, self._store, sources, restarted)
+        self._executor = Executor(self._store, self._inbox, self._monitor)
 
-    def run(self, on_ready: Callable[[], object], restarted: bool = False) -> NoReturn:
-        """Serves until any of its threads fails, and raises that."""
-        self._start("accept", self._server.accept_workers)
-        self._start("models", lambda: self._keep_models(on_ready, restarted))
-        failure, heartbeat = None, self._server.heartbeat
-        while failure is None:
-            if not self._executors or self._executors.has_progressed():
+    def run(self, on_ready: Callable[[], object]) -> None:
+        """Serves until `stop`, or until any of its threads fails, and raises that."""
+        self._executor.start()
+        threads = [
+            self._start("accept", self._inbox.accept_workers),
+            self._start("models", lambda: self._keep_models(on_ready)),
+        ]
+        failure = self._beat_until_end()
+        self._board.close()
+        if failure and self.has_started:  # the device may be lost, so only the end of the process cleans up
+            raise failure
+        self._free(threads)
+        if failure:
+            raise failure
+
+    def stop(self) -> None:
+        """Makes `run` end its threads, free its models and return."""
+        self._endings.put(None)
+
+    def _beat_until_end(self) -> BaseException | None:
+        heartbeat = self._heartbeat
+        while True:
+            if self._monitor.has_progressed():
                 heartbeat.beat()
             if not self._settings.workers and heartbeat.check():  # with workers, the supervisor checks
                 log.error("The engine has made no progress for %g s, so /healthz fails", heartbeat.limit)
             with suppress(queue.Empty):
-                failure = self._failures.get(timeout=BEAT_SECONDS)
-        self._server.close()
-        raise failure
+                return self._endings.get(timeout=BEAT_SECONDS)
 
-    def _start(self, name: str, work: Callable[[], None]) -> None:
+    def _free(self, threads: list[threading.Thread]) -> None:
+        self._stopping.set()
+        if self._settings.workers:  # the process ends now, and the next engine needs the channel
+            return
+        self._channel.close()
+        for thread in threads:
+            thread.join(STOP_SECONDS)
+        if self._executor.stop(STOP_SECONDS) and not any(thread.is_alive() for thread in threads):
+            self._store.close()
+            self._inbox.close()
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        self._executor.cancel(requests)
+
+    def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
                 work()
             except BaseException as error:
-                self._failures.put(error)
+                self._endings.put(error)
 
-        threading.Thread(target=guarded, name=name, daemon=True).start()
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
 
-    def _keep_models(self, on_ready: Callable[[], object], restarted: bool) -> None:
-        with self._server.heartbeat.loading():
+    def _keep_models(self, on_ready: Callable[[], object]) -> None:
+        with self._heartbeat.loading():
             if self._sources:
                 self._sources[0].read_ahead()  # while CUDA starts
-            self._server.announce(device=(device := choose_device(self._server.status.device)))
-        store = Store(self._server, self._failures.put)
-        repository = Repository(self._server, store, self._sources, restarted)
-        self._executors = Executors(self._server, store)
-        on_gpu = device.startswith("cuda")
-        for number in range(GPU_EXECUTORS if on_gpu else EXECUTORS):
-            self._start("executor", partial(self._executors.run, spare=number >= EXECUTORS))
-        repository.load_all()
-        if self._settings.workers and on_gpu:  # from here on, only a load makes large arrays
-            stop_hoarding()
+            self._board.announce(device=choose_device(self._board.status.device))
+        self._repository.load_all()
+        if self._settings.workers and self._store.on_gpu:  # from here on, only a load makes large arrays
+            free_large_blocks_at_once()
         self.has_started = True
         on_ready()
-        repository.poll_forever()
+        self._repository.poll(self._stopping)

@@ -1,12 +1,10 @@
 """One device's models: which are on it, which wait in shadow buffers, and which only on disk."""
 
 import logging
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,21 +13,20 @@ from darkserve.engines.host import parameter_bytes
 from darkserve.errors import DarkserveError, DeviceMemoryError, ModelError
 from darkserve.formats.loader import HostModel
 from darkserve.options import ClassifyOptions
+from darkserve.runtime.batch import ModelLease, is_fatal
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.scheduler import ModelLease, is_fatal
-from darkserve.serve.engine.server import EngineServer
 from darkserve.serve.engine.shadows import Shadows
 from darkserve.serve.engine.source import Source
+from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc.messages import ModelStatus, State, Version
-from darkserve.serve.ipc.state import QUEUES
+from darkserve.serve.ipc.state import QUEUES, SharedState
 from darkserve.serve.settings import human
 from darkserve.system.heap import trim_heap
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-EXECUTORS_SWITCH_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -48,9 +45,15 @@ class Loaded:
 class Store:
     """A batch holds a lease on its model, and a leased model stays on the device."""
 
-    def __init__(self, server: EngineServer, fail: Callable[[Exception], None]) -> None:
-        self._server, self._settings, self._device = server, server.shared.settings, server.status.device
-        self._fail, self._shadows, self._switch_interval = fail, Shadows(self._settings), sys.getswitchinterval()
+    def __init__(self, shared: SharedState, index: int, board: StatusBoard, fail: Callable[[Exception], None]) -> None:
+        self.concurrency = 1  # until a model has been loaded, and its engine has said
+        self.on_gpu = False
+        self._settings = shared.settings
+        self._metrics = shared.metrics["engine", index]
+        self._heartbeat = shared.heartbeats[index]
+        self._board = board
+        self._fail = fail
+        self._shadows = Shadows(self._settings)
         self.sources: dict[str, Source] = {}
         self._queues: dict[str, int] = {}
         self._loaded: dict[str, Loaded] = {}
@@ -58,12 +61,25 @@ class Store:
         self._moving = threading.RLock()  # whoever moves weights on or off the device; may wait for leases to end
         self._reading = threading.Lock()  # so that an older reading of a model's files cannot replace a newer one
         # Apart, so that a return does not queue behind the reading of files.
-        self._returns, self._loads = ThreadPoolExecutor(1, "return"), ThreadPoolExecutor(1, "load")
+        self._returns = ThreadPoolExecutor(1, "return")
+        self._loads = ThreadPoolExecutor(1, "load")
+
+    @property
+    def _device(self) -> str:
+        return self._board.status.device
+
+    def close(self) -> None:
+        """Frees every model. No batch may be running."""
+        self._loads.shutdown(cancel_futures=True)
+        self._returns.shutdown(cancel_futures=True)
+        for model in self._loaded.values():
+            model.runner.close()
+        self._loaded.clear()
 
     def add(self, source: Source) -> None:
         self.sources[source.name] = source
         queue = self._queues.setdefault(source.name, len(self._queues) % QUEUES)
-        self._server.announce(ModelStatus(source.name, queue, source.required))
+        self._board.announce(ModelStatus(source.name, queue, source.required))
 
     def lease(self, name: str) -> ModelLease | Future[ModelLease]:
         mover = self._returns if name in self._loaded else self._loads
@@ -145,7 +161,7 @@ class Store:
             if name not in self.sources:
                 raise ModelError("its files are gone")
             try:
-                with self._loading():
+                with self._heartbeat.loading():
                     on_host = self.sources[name].read()
                 with self._moving:
                     model = self._open(name, on_host)
@@ -155,7 +171,7 @@ class Store:
                     raise
                 if not isinstance(error, DarkserveError | OSError):
                     log.exception("%s: loading failed", name)
-                status = self._server.models[name]
+                status = self._board.models[name]
                 self._publish(name, state=status.state if status.version else "failed", error=str(error))
                 raise ModelError(str(error)) from None
         self._record_move("load", model, started)
@@ -172,7 +188,7 @@ class Store:
         runner = self._evicting(lambda: on_host.open(self._device))
         engine = runner.engine
         try:
-            with self._loading():
+            with self._heartbeat.loading():
                 runner.warm(self._settings.max_batch, self._evict_one)
             if budget and engine.weight_bytes + engine.workspace_bytes > budget:
                 raise ModelError(
@@ -192,8 +208,11 @@ class Store:
 
     def _swap_in(self, model: Loaded) -> None:
         name = model.runner.name
+        self.concurrency = model.runner.engine.concurrency
+        self.on_gpu = model.runner.engine.gpu_index is not None
         with self._leases:
-            old, self._loaded[name] = self._loaded.get(name), model
+            old = self._loaded.get(name)
+            self._loaded[name] = model
         self._describe(model, "ready", version=_version(model.runner), error=None)
         if old:
             self._close(old)
@@ -231,22 +250,11 @@ class Store:
             if not self._evict_one(keep=keep):
                 return
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        """A load must pass the GIL to the executors often. Between a GPU's executors, that only costs time."""
-        sys.setswitchinterval(self._switch_interval)
-        try:
-            with self._server.heartbeat.loading():
-                yield
-        finally:
-            if self._settings.workers and self._device.startswith("cuda") and not self._server.heartbeat.is_loading:
-                sys.setswitchinterval(EXECUTORS_SWITCH_SECONDS)
-
     def _evicting(self, allocate: Callable[[], T]) -> T:
         """Other programs use the device too, so it may be full before the budget is."""
         while True:
             try:
-                with self._loading():
+                with self._heartbeat.loading():
                     return allocate()
             except DeviceMemoryError:
                 if not self._evict_one():
@@ -274,16 +282,16 @@ class Store:
             self._leases.wait_for(lambda: not model.leases)
 
     def _record_move(self, move: str, model: Loaded, started: float) -> None:
-        self._server.metrics.record("move_seconds", move, value=time.monotonic() - started)
-        self._server.metrics.record("moved_bytes", move, value=model.weight_bytes)
+        self._metrics.record("move_seconds", move, value=time.monotonic() - started)
+        self._metrics.record("moved_bytes", move, value=model.weight_bytes)
 
     def _describe(self, model: Loaded, state: State, **changes: Any) -> None:
         weights, shadow = model.weight_bytes if state == "ready" else 0, self._shadows.parked.get(model.runner, 0)
         self._publish(model.runner.name, state=state, weight_bytes=weights, shadow_bytes=shadow, **changes)
 
     def _publish(self, name: str, **changes: Any) -> None:
-        status, standby = self._server.models[name]._replace(**changes), sum(list(self._shadows.standby.values()))
-        self._server.announce(status, workspace_bytes=self._workspace_bytes(), standby_bytes=standby)
+        status, standby = self._board.models[name]._replace(**changes), sum(list(self._shadows.standby.values()))
+        self._board.announce(status, workspace_bytes=self._workspace_bytes(), standby_bytes=standby)
 
 
 def _version(runner: Runner) -> Version:

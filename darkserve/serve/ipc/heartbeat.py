@@ -34,10 +34,6 @@ class Heartbeat:
             self._words[_LOADS] -= 1
 
     @property
-    def is_loading(self) -> bool:
-        return bool(self._words[_LOADS])
-
-    @property
     def hung(self) -> bool:
         return bool(self._words[_HUNG])
 
@@ -45,7 +41,7 @@ class Heartbeat:
         """Call it a few times a second. True at the moment when the engine is found hung."""
         now, beats, was_hung = time.monotonic(), self._words[_BEATS], self.hung
         step = min(now - self._checked, 1)  # a longer gap means that the whole server was paused
-        self._silence += step / LOADING_FACTOR if self.is_loading else step
+        self._silence += step / LOADING_FACTOR if self._words[_LOADS] else step
         if beats != self._seen:
             self._silence = 0
         self._seen, self._checked, self._words[_HUNG] = beats, now, self._silence > self.limit

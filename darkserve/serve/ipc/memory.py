@@ -8,6 +8,7 @@ import bisect
 import hashlib
 import mmap
 import time
+from contextlib import suppress
 from enum import IntEnum
 
 import numpy as np
@@ -65,7 +66,8 @@ class Arena:
 
     def _return_pages(self, start: int, end: int) -> None:
         if start < end and hasattr(mmap, "MADV_REMOVE"):
-            self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
+            with suppress(OSError):  # some sandboxes, such as gVisor, do not offer it
+                self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
     def array(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
         return np.ndarray(shape, np.uint8, self.memory, offset)

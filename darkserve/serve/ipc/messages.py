@@ -8,13 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from darkserve.engines.engine import Boxes
 from darkserve.options import ClassifyOptions, DetectOptions
-from darkserve.results import Classification, Detections, Result
+from darkserve.runtime.result_builder import Ranking, ResultBuilder, Rows
 
 State = Literal["loading", "ready", "shadow", "disk", "failed", "removed"]
 
 
-class InferenceRequest(NamedTuple):
+class Submit(NamedTuple):
+    """Run an image that lies in the worker's arena."""
+
     id: int
     model: str
     offset: int  # of the pixels, in the worker's arena
@@ -30,9 +33,11 @@ class Cancel(NamedTuple):
     id: int
 
 
-class InferenceResult(NamedTuple):
+class Done(NamedTuple):
+    """The answer to a `Submit`. Its rows belong to the last `ResultBuilder` that was sent for its model."""
+
     id: int
-    result: Result | Exception
+    outcome: Rows | Exception
     started: float = 0.0  # time.monotonic(), which all processes share
     finished: float = 0.0
 
@@ -78,53 +83,56 @@ def apply_changes(models: dict[str, ModelStatus], changes: Iterable[ModelStatus]
     return {name: status for name, status in merged.items() if status.state != "removed"}
 
 
-Message = InferenceRequest | Cancel | EngineStatus | list[InferenceResult]
+Message = Submit | Cancel | EngineStatus | ResultBuilder | list[Done]
 
 _LENGTH = struct.Struct("<Q")
 
-# Pickle is ten times as quick with built-in types alone, so requests and results travel as those.
-_pack_options, _unpack_options = lru_cache(64)(pickle.dumps), lru_cache(64)(pickle.loads)
-_BOX = np.dtype((np.float32, 4))
-_ARRAYS = {"scores": np.dtype(np.float32), "class_ids": np.dtype(np.int32), "boxes": _BOX, "relative_boxes": _BOX}
-_SENT_AS: dict[type, list[tuple[str, np.dtype]]] = {
-    kind: [(name, dtype.base) for name, dtype in _ARRAYS.items() if name in kind.__dataclass_fields__]
-    for kind in (Detections, Classification)
-}
+# Pickle is ten times as quick with built-in types alone, so requests and rows travel as those.
+_pack_options = lru_cache(64)(pickle.dumps)
+_unpack_options = lru_cache(64)(pickle.loads)
 
 
 def _plain(message: Message) -> object:
-    if isinstance(message, InferenceRequest):
-        bounded = not getattr(message.options, "classes", None)  # so it may stay in the caches
-        return (*message[:4], _pack_options(message.options), *message[5:]) if bounded else message
     if isinstance(message, list):
-        return [(number, _plain_result(result), started, finished) for number, result, started, finished in message]
-    return message
+        return [(number, _plain_rows(outcome), started, finished) for number, outcome, started, finished in message]
+    if not isinstance(message, Submit):
+        return message
+    number, model, offset, shape, options, alone, jpeg = message
+    if type(options) is DetectOptions and options.classes:  # of any size, so they must not stay in the caches
+        return message
+    return number, model, offset, shape, _pack_options(options), alone, jpeg
 
 
 def _restored(message: Any) -> Message:
-    if type(message) is tuple:
-        number, model, offset, shape, options, alone, jpeg = message
-        return InferenceRequest(number, model, offset, shape, _unpack_options(options), alone, jpeg)
     if isinstance(message, list):
-        return [InferenceResult(number, _restored_result(result), *times) for number, result, *times in message]
-    return message
+        return [
+            Done(number, _restored_rows(outcome), started, finished) for number, outcome, started, finished in message
+        ]
+    if type(message) is not tuple:
+        return message
+    number, model, offset, shape, options, alone, jpeg = message
+    return Submit(number, model, offset, shape, _unpack_options(options), alone, jpeg)
 
 
-def _plain_result(result: Result | Exception) -> object:
-    if isinstance(result, Exception):
-        return result
-    fields = vars(result).copy()
-    for name, dtype in _SENT_AS[type(result)]:
-        fields[name] = np.asarray(fields[name], dtype).tobytes()
-    return fields
+def _plain_rows(rows: Rows | Exception) -> object:
+    if isinstance(rows, Exception):
+        return rows
+    scores = np.asarray(rows.scores, np.float32).tobytes()
+    class_ids = np.asarray(rows.class_ids, np.int32).tobytes()
+    if isinstance(rows, Ranking):
+        return None, scores, class_ids, False, rows.precision
+    return np.asarray(rows.boxes, np.float32).tobytes(), scores, class_ids, bool(rows.truncated), rows.precision
 
 
-def _restored_result(result: Any) -> Result | Exception:
-    if isinstance(result, Exception):
-        return result
-    for name in _ARRAYS.keys() & result:
-        result[name] = np.frombuffer(result[name], _ARRAYS[name])
-    return Detections(**result) if "boxes" in result else Classification(**result)
+def _restored_rows(plain: Any) -> Rows | Exception:
+    if isinstance(plain, Exception):
+        return plain
+    boxes, scores, class_ids, truncated, precision = plain
+    scores = np.frombuffer(scores, np.float32)
+    class_ids = np.frombuffer(class_ids, np.int32)
+    if boxes is None:
+        return Ranking(scores, class_ids, precision)
+    return Boxes(np.frombuffer(boxes, np.float32).reshape(-1, 4), scores, class_ids, truncated, precision)
 
 
 def pack(message: Message) -> bytes:
@@ -141,7 +149,10 @@ class Unpacker:
     def feed(self, data: bytes) -> Iterator[Any]:
         buffer = self._buffer
         buffer += data
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
             message = _restored(pickle.loads(buffer[_LENGTH.size : end]))
             del buffer[:end]
             yield message

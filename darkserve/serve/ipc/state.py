@@ -2,6 +2,7 @@
 
 import mmap
 import socket
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from darkserve.serve.ipc.heartbeat import Heartbeat
@@ -24,9 +25,16 @@ class Channel(NamedTuple):
             socket.send_fds(self.worker_end, [str(worker).encode()], [theirs.fileno()])
         return ours
 
-    def accept(self) -> tuple[int, socket.socket]:
-        worker, (descriptor,), _, _ = socket.recv_fds(self.engine_end, 16, 1)
-        return int(worker), socket.socket(fileno=descriptor)
+    def connections(self) -> Iterator[tuple[int, socket.socket]]:
+        """Each worker that connects, by its number, until `close`."""
+        while True:
+            worker, descriptors, _, _ = socket.recv_fds(self.engine_end, 16, 1)
+            if not descriptors:
+                return
+            yield int(worker), socket.socket(fileno=descriptors[0])
+
+    def close(self) -> None:
+        self.worker_end.send(b"end")
 
 
 class SharedState:

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from darkserve.runtime.result_builder import ResultBuilder
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc import messages
-from darkserve.serve.ipc.messages import Cancel, EngineStatus, InferenceRequest, InferenceResult, ModelStatus
+from darkserve.serve.ipc.messages import Cancel, Done, EngineStatus, ModelStatus, Submit
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.worker.lease import RequestLease
 
@@ -17,19 +18,24 @@ RETRY_SECONDS = 1
 
 
 class _Pending(NamedTuple):
-    result: asyncio.Future[InferenceResult]
+    answer: asyncio.Future[tuple[Done, ResultBuilder]]
+    model: str
     lease: RequestLease
     fingerprint: Callable[[], int]
 
 
 class EngineClient(asyncio.Protocol):
     def __init__(self, shared: SharedState, worker: int, engine: int) -> None:
-        self._shared, self._worker, self._channel = shared, worker, shared.channels[engine]
         self.heartbeat = shared.heartbeats[engine]
         self.status = EngineStatus(shared.settings.devices[engine])
         self.models: dict[str, ModelStatus] = {}
         self.pending: dict[int, _Pending] = {}
-        self.heard = asyncio.Event()
+        self.heard = asyncio.Event()  # from the engine, since this worker started
+        self._shared = shared
+        self._worker = worker
+        self._channel = shared.channels[engine]
+        self._builders: dict[str, ResultBuilder] = {}  # by model
+        self._stale = False  # `models` are those of an engine that has died
         self._lost = asyncio.Event()
 
     @property
@@ -49,20 +55,21 @@ class EngineClient(asyncio.Protocol):
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def infer(
-        self, request: InferenceRequest, lease: RequestLease, fingerprint: Callable[[], int]
-    ) -> InferenceResult:
-        result = asyncio.get_running_loop().create_future()
+        self, request: Submit, lease: RequestLease, fingerprint: Callable[[], int]
+    ) -> tuple[Done, ResultBuilder]:
+        """The request's rows, and what builds their result. It raises the request's error."""
+        answer = asyncio.get_running_loop().create_future()
         lease.hold()
-        self.pending[request.id] = _Pending(result, lease, fingerprint)
+        self.pending[request.id] = _Pending(answer, request.model, lease, fingerprint)
         self._send(request)
         try:
-            return await result
+            return await answer
         except asyncio.CancelledError:
             if request.id in self.pending:
                 self._send(Cancel(request.id))
             raise
 
-    def _send(self, message: InferenceRequest | Cancel) -> None:
+    def _send(self, message: Submit | Cancel) -> None:
         if not self._transport.is_closing():  # if it is, connection_lost comes next, and answers the request
             self._transport.write(messages.pack(message))
 
@@ -71,25 +78,37 @@ class EngineClient(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._unpacker.feed(data):
-            if isinstance(message, EngineStatus):
-                self.status = message
-                self.models = messages.apply_changes(self.models, message.models)
-                self.heard.set()
+            if isinstance(message, list):
+                for done in message:
+                    self._finish(done)
+            elif isinstance(message, ResultBuilder):
+                self._builders[message.model] = message
             else:
-                for result in message:
-                    self._finish(result)
+                self._update(message)
+
+    def _update(self, status: EngineStatus) -> None:
+        self.status = status
+        self.models = messages.apply_changes({} if self._stale else self.models, status.models)
+        self._stale = False
+        self.heard.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.status, self.models = self.status._replace(ready=False, workspace_bytes=0, standby_bytes=0), {}
+        self.status = self.status._replace(ready=False, workspace_bytes=0, standby_bytes=0)
+        self.models = {name: ModelStatus(name, model.queue, model.required) for name, model in self.models.items()}
+        self._stale = True
         self._lost.set()
-        failure = NotReadyError(f"The engine on {self.status.device} failed, and is restarting")
-        for number, (_, lease, fingerprint) in list(self.pending.items()):
-            if progress := self._shared.arenas[self._worker].progress(lease.offset):
-                self._shared.quarantine.note(fingerprint(), progress)
-            self._finish(InferenceResult(number, failure))
+        for number, pending in list(self.pending.items()):
+            progress = self._shared.arenas[self._worker].progress(pending.lease.offset)
+            if progress:
+                self._shared.quarantine.note(pending.fingerprint(), progress)
+            self._finish(Done(number, NotReadyError(f"The engine on {self.status.device} failed, and is restarting")))
 
-    def _finish(self, result: InferenceResult) -> None:
-        pending = self.pending.pop(result.id)
+    def _finish(self, done: Done) -> None:
+        pending = self.pending.pop(done.id)
         pending.lease.release()
-        if not pending.result.done():
-            pending.result.set_result(result)
+        if pending.answer.cancelled():
+            return
+        if isinstance(done.outcome, Exception):
+            pending.answer.set_exception(done.outcome)
+        else:
+            pending.answer.set_result((done, self._builders[pending.model]))

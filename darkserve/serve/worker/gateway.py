@@ -3,17 +3,18 @@
 import itertools
 import time
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from darkserve.engines.engine import Pixels
 from darkserve.media.decode import for_device
+from darkserve.media.image import size_of
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.results import Result
+from darkserve.runtime.result_builder import Rows
 from darkserve.serve.errors import QuarantinedError
 from darkserve.serve.ipc.memory import Progress
-from darkserve.serve.ipc.messages import InferenceRequest, Version
+from darkserve.serve.ipc.messages import Submit, Version
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.worker.engines import Engines
@@ -49,18 +50,15 @@ class Gateway:
         pixels, jpeg = await self._store_image(image, version, options, lease, warnings)
         decoded = time.monotonic()
         alone = last_crash == Progress.IN_BATCH
-        request = InferenceRequest(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
-        _, result, started, finished = await self._engines.least_busy(name).infer(request, lease, fingerprint)
-        if isinstance(result, Exception):
-            raise result
+        request = Submit(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
+        done, builder = await self._engines.least_busy(name).infer(request, lease, fingerprint)
+        (result,) = builder.build([cast(Rows, done.outcome)], [size_of(pixels)], [tuple(warnings)])
 
         if last_crash:
             quarantine.acquit(fingerprint())
-        if warnings:
-            result = replace(result, warnings=tuple(warnings))
         if result.precision != version.precision and result.model_version == version.id:
             self._metrics.record("fp16_overflows", name)
-        seconds = {"decode": decoded - begun, "queue": started - decoded, "infer": finished - started}
+        seconds = {"decode": decoded - begun, "queue": done.started - decoded, "infer": done.finished - done.started}
         for stage, taken in seconds.items():
             self._metrics.record("stage_seconds", name, stage, value=taken)
         return Reply(result, pixels, {stage: round(1000 * taken, 3) for stage, taken in seconds.items()})

@@ -1,0 +1,110 @@
+"""From a program's images to requests. Only what the CPU must decode goes to another thread."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from darkserve.engines.engine import DevicePixels, Engine
+from darkserve.media import MAX_PIXELS
+from darkserve.media.decode import ImageSource, decode, for_device, read_file
+from darkserve.options import DetectOptions
+from darkserve.runtime.request import Request
+from darkserve.runtime.runner import Runner, TaskOptions
+from darkserve.system.threads import side_by_side
+
+JPEG_ENDINGS = (".jpg", ".jpeg")
+_LARGEST_QUICK_FILE = 32 << 20
+_PATH = (str, PathLike)
+_BYTES = (bytes, bytearray, memoryview)
+
+
+class Decoder:
+    """Makes the requests of one call to a model."""
+
+    def __init__(self, runner: Runner, options: TaskOptions, *, bgr: bool = False, on_host: bool = False) -> None:
+        """on_host: leave nothing to the GPU. Tiles too are cut from pixels on the host."""
+        tiled = type(options) is DetectOptions and options.tile
+        self._engine: Engine | None = None if on_host or tiled else runner.engine
+        self._runner = runner
+        self._options = options
+        self._bgr = bgr
+
+    def request(self, image: ImageSource | DevicePixels) -> Request:
+        """Decodes on the caller's thread, or leaves a JPEG to the GPU."""
+        warnings: list[str] = []
+        pixels = decode(image, self._runner.channels, bgr=self._bgr, engine=self._engine, warnings=warnings)
+        return Request(pixels, self._options, tuple(warnings), image if isinstance(image, _PATH) else None)
+
+    async def request_async(self, image: ImageSource) -> Request:
+        """Keeps the event loop free of reading files, decoding, and converting colours."""
+        if _is_array(image) and getattr(image, "shape", ())[2:] == (self._runner.channels,):
+            return self.request(image)
+        if isinstance(image, _BYTES):
+            request = self._left_to_gpu(image)
+            if request:
+                return request
+        return await asyncio.to_thread(self.request, image)
+
+    def batches(self, images: Iterable[ImageSource]) -> Iterator[list[Request]]:
+        """Decodes a batch at a time, so that a long list takes no more memory than a short one."""
+        remaining = iter(images)
+        # A generator may close or reuse what it gave, as soon as it is asked for the next.
+        stay_open = isinstance(images, Sequence)
+        while batch := self._batch(islice(remaining, self._runner.max_batch), stay_open):
+            yield batch
+
+    def _batch(self, images: Iterable[Any], stay_open: bool) -> list[Request]:
+        requests: list[Any] = []
+        slow: dict[int, Callable[[], Request]] = {}  # by place in the batch
+        open_files: set[int] = set()
+        for image in images:
+            request: Request | None
+            if _is_array(image):
+                request = self.request(image)
+            elif isinstance(image, Image.Image):
+                file = getattr(image, "fp", None)  # None once it is decoded
+                undecoded = file is not None and stay_open and id(file) not in open_files
+                open_files.add(id(file))
+                request = None if undecoded else self.request(image)
+            else:
+                image = image if isinstance(image, _PATH) else _as_bytes(image)
+                request = self._left_to_gpu(image)
+            if request is None:
+                slow[len(requests)] = partial(self.request, image)
+            requests.append(request)
+        for place, request in zip(slow, side_by_side(list(slow.values())), strict=True):
+            requests[place] = request
+        return requests
+
+    def _left_to_gpu(self, image: Any) -> Request | None:
+        """The request for a file, by its path or its bytes, if the GPU will decode it."""
+        if not (self._engine and self._runner.takes_jpeg()):
+            return None
+        path = image if isinstance(image, _PATH) else None
+        jpeg = for_device(bytes(image) if path is None else _read_jpeg(path), MAX_PIXELS)
+        return Request(jpeg, self._options, path=path) if jpeg else None
+
+
+def _is_array(image: object) -> bool:
+    return isinstance(image, np.ndarray) or hasattr(image, "__dlpack_device__")
+
+
+def _as_bytes(image: Any) -> bytes:
+    return bytes(image) if isinstance(image, _BYTES) else read_file(image)
+
+
+def _read_jpeg(path: Any) -> bytes:
+    """Nothing, unless it looks like a JPEG of a usual size. `decode` deals with the rest, and names their faults."""
+    with suppress(OSError, ValueError, TypeError):
+        file = Path(path)
+        if file.suffix.lower() in JPEG_ENDINGS and 0 < file.stat().st_size <= _LARGEST_QUICK_FILE:
+            return file.read_bytes()
+    return b""

@@ -1,0 +1,51 @@
+"""One image on its way through a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from os import PathLike
+from typing import Any
+
+from darkserve.engines.engine import Pixels
+from darkserve.media.image import size_of
+from darkserve.results import Result
+from darkserve.runtime.result_builder import ResultBuilder, Rows
+from darkserve.runtime.runner import TaskOptions
+
+OnDone = Callable[[list[Any]], None]  # takes requests
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """An image, its options and its model. The executor fills in the fields from `outcome` on."""
+
+    pixels: Pixels
+    options: TaskOptions
+    warnings: tuple[str, ...] = ()  # from decoding
+    path: str | PathLike[str] | None = None  # of its file, for an error's message
+    model: str = ""
+    alone: bool = False  # no other batch may run beside it
+    # Called once, when it has its outcome. Requests that share a callback and end together are given in one call.
+    on_done: OnDone | None = None
+    outcome: Rows | Exception | None = None
+    builder: ResultBuilder | None = None  # of the version that ran it
+    started: float = 0.0  # time.monotonic(), as its first batch began
+    finished: float = 0.0
+    cancelled: bool = False
+    outputs: Sequence[Any] = ()  # of the frames that have run, while tiles are left
+
+
+def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
+    """For each request that has ended: its result, or the error that it alone met."""
+    answered = [request for request in requests if not isinstance(request.outcome, Exception)]
+    built: list[Any] = []
+    for builder, group in groupby(answered, attrgetter("builder")):
+        same_version: list[Any] = list(group)
+        rows = [request.outcome for request in same_version]
+        sizes = [size_of(request.pixels) for request in same_version]
+        built += builder.build(rows, sizes, [request.warnings for request in same_version])
+    if len(built) == len(requests):
+        return built
+    results = iter(built)
+    return [request.outcome if isinstance(request.outcome, Exception) else next(results) for request in requests]
