@@ -13,7 +13,7 @@ from typing import Any
 
 from ray import serve
 
-from darkserve.api.app import create_app
+from darkserve.api.app import Application
 from darkserve.cli.serve import configure_from_environment
 from darkserve.errors import OptionError
 from darkserve.serve.engine.service import EngineService
@@ -44,7 +44,7 @@ class Replica:
         threading.Thread(target=_run_engine, args=(engine, ready), name="engine", daemon=True).start()
         await asyncio.wrap_future(ready)
         self._gateway = Worker(shared, 0)
-        return _without_request_id(create_app(self._gateway))
+        return _without_request_id(Application(settings, self._gateway.running))
 
     def check_health(self) -> None:
         """Ray replaces a replica whose engine hangs."""

@@ -1,1 +1,1 @@
-"""The wire formats, one file each. They only translate: the queue, limits and metrics are `darkserve.serve`'s."""
+"""The FastAPI application. `app.py` joins its middleware and its routers: one for each wire format, and the pages."""

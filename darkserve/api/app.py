@@ -1,73 +1,90 @@
-"""The application: its routes, and the HTTP server that runs it."""
+"""The FastAPI application."""
 
-import logging
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, NoReturn
 
-import uvicorn
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
-from starlette.responses import FileResponse, Response
-from starlette.routing import Mount, Route, Router
-from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp
 
-from darkserve.api import deepstack, kserve, native, openapi
-from darkserve.api.connection import Connection
-from darkserve.api.fast_refusal import FastRefusal
-from darkserve.api.middleware import Middleware
-from darkserve.api.replies import json_reply
-from darkserve.formats.locate import BUILT_IN, shipped_cfgs
+from darkserve.api import deepstack, document, kserve, native, pages
+from darkserve.api.admission import AdmissionMiddleware
+from darkserve.api.kserve_tensors import JSON_LENGTH
+from darkserve.api.middleware import RequestMiddleware
+from darkserve.serve.errors import NotReadyError
+from darkserve.serve.metrics import Metrics
+from darkserve.serve.settings import Settings
 from darkserve.serve.worker.worker import Worker
+from darkserve.system.version import VERSION
 
-PAGE = Path(__file__).with_name("page")
-WIRE_FORMATS = (native.routes, deepstack.routes, kserve.routes)
+StartWorker = Callable[[], AbstractAsyncContextManager[Worker]]
+
+# The first route that matches wins, so DeepStack's custom/list comes before its custom/{model}.
+ROUTERS = (native.images, native.router, deepstack.router, deepstack.images, kserve.images, kserve.router, pages.router)
+
+_NOT_STARTED = (
+    "darkserve's application has not been started. If it is mounted, give its lifespan to the parent: "
+    "FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))"
+)
 
 
-def file_route(path: str, source: Path) -> Route:
-    return Route(path, lambda _: FileResponse(source, headers={"Cache-Control": "no-cache"}))
+class Application(FastAPI):
+    """`start_worker` gives the worker behind the routes, for as long as the application's lifespan lasts."""
 
-
-def create_app(gateway: Worker) -> ASGIApp:
-    async def document(request: Request) -> Response:
-        names = filter(
-            None, [gateway.engines.default_model, *gateway.engines.models] if request.state.authorized else []
+    def __init__(self, settings: Settings, start_worker: StartWorker) -> None:
+        super().__init__(
+            title="darkserve",
+            summary="An inference server for Darknet (YOLO) models.",
+            version=VERSION,
+            lifespan=lambda _: self._lifespan(start_worker),
+            exception_handlers={HTTPException: _leave_to_middleware},
+            redirect_slashes=False,
+            openapi_url=None,  # pages.py serves the document and /docs
+            telemetry={"tracing": False, "metrics": False, "logs": False},
         )
-        return json_reply(openapi.document(WIRE_FORMATS, gateway.settings, next(names, BUILT_IN)))
+        self.settings = settings
+        self._worker: Worker | None = None
+        for router in ROUTERS:
+            self.router.routes.extend(router.routes)  # flat, since the middleware matches them too
 
-    routes = [
-        *(route for wire in WIRE_FORMATS for route, _ in wire.routes),
-        Route("/openapi.json", document),
-        file_route("/docs", PAGE.with_name("docs.html")),
-        file_route("/", PAGE / "index.html"),
-        Route("/static/sample.jpg", lambda _: FileResponse(shipped_cfgs()[BUILT_IN].with_name("sample.jpg"))),
-        Mount("/static", StaticFiles(directory=PAGE, check_dir=False)),
-    ]
-    app = Middleware(Router(routes, redirect_slashes=False, lifespan=lambda _: gateway.running()), gateway)
-    if origins := gateway.settings.allow_origins:
-        exposed = ("X-Request-ID", "Retry-After", kserve.JSON_LENGTH)
-        return CORSMiddleware(app, origins, ("GET", "HEAD", "POST"), allow_headers=("*",), expose_headers=exposed)
-    return app
+        # The last one added is the first that a request meets.
+        self.add_middleware(AdmissionMiddleware, service=self)
+        self.add_middleware(RequestMiddleware, service=self)
+        if settings.allow_origins:
+            self.add_middleware(
+                CORSMiddleware,
+                allow_origins=settings.allow_origins,
+                allow_methods=("GET", "HEAD", "POST"),
+                allow_headers=("*",),
+                expose_headers=("X-Request-ID", "Retry-After", JSON_LENGTH),
+            )
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None:
+            raise NotReadyError(_NOT_STARTED)
+        return self._worker
+
+    @property
+    def metrics(self) -> Metrics | None:
+        return self._worker.metrics if self._worker else None
+
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        document.correct(schema, has_key=bool(self.settings.api_key))
+        return schema
+
+    @asynccontextmanager
+    async def _lifespan(self, start_worker: StartWorker) -> AsyncIterator[None]:
+        async with start_worker() as worker:
+            self._worker = worker
+            try:
+                yield
+            finally:
+                self._worker = None
 
 
-def make_server(gateway: Worker) -> uvicorn.Server:
-    patience = int(gateway.settings.upload_timeout + gateway.settings.deadline) + 1
-    return http_server(create_app(gateway), partial(FastRefusal, gateway, idle={}), patience)
-
-
-def http_server(app: ASGIApp, connection: Callable[..., Connection], shutdown_seconds: int | None) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        log_level=logging.WARNING,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        http=connection,  # type: ignore[arg-type]
-        ws="none",
-        lifespan="on",
-        timeout_keep_alive=75,  # longer than a load balancer's usual 60 s, so that it is the one to close
-        timeout_graceful_shutdown=shutdown_seconds,
-    )
-    return uvicorn.Server(config)
+async def _leave_to_middleware(request: Request, error: Exception) -> NoReturn:
+    """In place of FastAPI's reply to a 404 or a 405: `RequestMiddleware` writes every error."""
+    raise error

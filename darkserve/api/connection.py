@@ -1,4 +1,8 @@
-"""uvicorn's HTTP connection, with the limits that it lacks, and deaf to offers of another protocol."""
+"""uvicorn's HTTP connection, with the limits that it lacks.
+
+It bounds the headers' size and time, pipelined requests and idle connections. It also keeps the body of a request that
+offers an upgrade, and lets a client finish sending a body that has been refused.
+"""
 
 import asyncio
 import resource
@@ -34,7 +38,8 @@ class _Lingering:
     """
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport = cycle, cycle.transport
+        self._cycle = cycle
+        self._transport = cycle.transport
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -50,8 +55,9 @@ class Connection(HttpToolsProtocol):
     def __init__(self, upload_timeout: float, idle: dict["Connection", None], **arguments: Any) -> None:
         """`idle` is shared by a server's connections: those that wait for no reply, the longest idle first."""
         super().__init__(**arguments)
-        self._upload_timeout, self._idle = upload_timeout, idle
-        self._amid_request = self._answered = False
+        self._upload_timeout = upload_timeout
+        self._idle = idle
+        self._inside_request = False
         self._due: float | None = None  # for the rest of a request that no application is reading
         self._head_bytes = 0  # of reads that brought no part of a request to an end, so trailers count too
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -60,7 +66,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self._wait_for_more()
+        self._start_idle_timer()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if self._idle and len(self.connections) > max(descriptors - SPARE_DESCRIPTORS, descriptors // 4) > 0:
             oldest = next(iter(self._idle))
@@ -86,38 +92,32 @@ class Connection(HttpToolsProtocol):
             cause = inner if isinstance(inner, httptools.HttpParserError) else error
             self._fault = f"Invalid HTTP: {cause}"[:200]
             self.logger.warning(self._fault, exc_info=cause.__context__)
-            self._tell_fault()
+            self._report_fault()
         else:
-            self._wait_for_more()
+            self._start_idle_timer()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._amid_request, self._answered, self._due = True, False, None
+        self._inside_request = True
+        self._due = None
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+        self._head_bytes = len(self.url)
+        for name, value in self.headers:
+            self._head_bytes += len(name) + len(value) + len(": \r\n")
         self._check_head()
-        self._head_bytes, self._due = 0, None
+        self._head_bytes = 0
+        self._due = None
         if self.parser.should_upgrade():
             return
-        lasts = self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1"
-        simple = lasts and not (self._unanswered or self.expect_100_continue or self.flow.write_paused)
-        if simple and (reply := self.answer_at_once()):
-            self._answered = True
-            self.transport.write(reply)
-        else:
-            super().on_headers_complete()
-            self._unanswered.append(cycle := self.cycle)
-            if not (cycle.keep_alive and lasts):
-                cycle.keep_alive, cycle.transport = False, _Lingering(cycle)  # type: ignore[assignment]
-
-    def answer_at_once(self) -> bytes | None:
-        """A whole reply, for a request that the application need not see."""
-        return None
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+        if not self.cycle.keep_alive:
+            self.cycle.transport = _Lingering(self.cycle)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if self._answered or self.cycle.response_complete:
+        if self.cycle.response_complete:
             return
         if self.cycle.body:
             return super().on_body(body)
@@ -126,20 +126,20 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._amid_request, self._head_bytes = False, 0
-            if not self._answered:
-                super().on_message_complete()
-            if self._has_said_all:
+            self._inside_request = False
+            self._head_bytes = 0
+            super().on_message_complete()
+            if self._sent_last_reply:
                 self.transport.close()
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
         super().on_response_complete()
         if self._fault:
-            self._tell_fault()
-        elif self._amid_request:
+            self._report_fault()
+        elif self._inside_request:
             self._unset_keepalive_if_required()
-            self._wait_for_more()
+            self._start_idle_timer()
         elif self.timeout_keep_alive_task:
             self._idle[self] = None
 
@@ -164,31 +164,32 @@ class Connection(HttpToolsProtocol):
             raise httptools.HttpParserError(f"The address and headers are longer than {MAX_HEAD_BYTES} bytes")
 
     def _head_without_upgrade(self) -> bytes:
-        method, version = self.parser.get_method(), self.parser.get_http_version()
+        method = self.parser.get_method()
+        version = self.parser.get_http_version()
         if method == b"CONNECT":  # an upgrade whatever its headers
             raise httptools.HttpParserError("This is not a proxy")
         headers = (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
         return b"\r\n".join((b"%b %b HTTP/%b" % (method, self.url, version.encode()), *headers, b"", b""))
 
-    def _tell_fault(self) -> None:
-        """Once the whole requests before it have their replies."""
+    def _report_fault(self) -> None:
+        """Sends a 400 for malformed HTTP, once the complete requests before it have their replies."""
         if self.transport.is_closing() or (self._unanswered and not self._unanswered[0].more_body):
             return
-        if self._has_said_all:
+        if self._sent_last_reply:
             self.transport.close()
         else:
             self.send_400_response(self._fault)
 
     @property
-    def _has_said_all(self) -> bool:
+    def _sent_last_reply(self) -> bool:
         return self.cycle is not None and self.cycle.response_complete and not self.cycle.keep_alive
 
-    def _wait_for_more(self) -> None:
-        """uvicorn starts this timer only as a reply ends, and any later byte stops it, such as a refused body's."""
+    def _start_idle_timer(self) -> None:
+        """Closes the connection if nothing more comes. uvicorn starts this timer only as a reply ends."""
         if self._unanswered or self.transport.is_closing():
             return
         seconds: float = self.timeout_keep_alive
-        if self._amid_request:
+        if self._inside_request:
             self._due = self._due or self.loop.time() + self._upload_timeout
             seconds = min(seconds, self._due - self.loop.time())
         self._idle[self] = None

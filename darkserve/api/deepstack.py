@@ -1,23 +1,26 @@
 """The routes of DeepStack and CodeProject.AI, as Frigate, Home Assistant and Blue Iris call them."""
 
 import time
-from typing import Any
+from typing import Annotated, Literal, Self
 from urllib.parse import parse_qsl
 
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import Depends, Form, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
 
-from darkserve.api import openapi
-from darkserve.api.intake import MAX_FIELD_BYTES, gateway_of, infer, key_fits, read_parts
-from darkserve.api.replies import Failure, UnauthorizedError, json_reply
+from darkserve.api.context import CurrentWorker, key_matches
+from darkserve.api.errors import IMAGE_STATUSES, Failure, UnauthorizedError, error_responses
+from darkserve.api.image_route import Admitted, AdmittedRequest, ImageFile, ImageRoute
+from darkserve.api.multipart import MAX_FIELD_BYTES
+from darkserve.api.routers import make_router
+from darkserve.api.upload import Upload
 from darkserve.errors import ImageError
-from darkserve.options import FRACTION, parse_fraction
+from darkserve.options import FRACTION
 from darkserve.results import Detections
-from darkserve.serve.worker.lease import RequestLease
 from darkserve.system.version import VERSION
 
-PREFIX = "/v1/"
-routes = openapi.Routes("DeepStack and CodeProject.AI", "/v1")
+PREFIX = "/v1"
+PATHS = f"{PREFIX}/"
 
 DEFAULT_CONFIDENCE = 0.4
 FRIGATE_MOST = 20  # it fails on a longer reply
@@ -30,117 +33,209 @@ FRIGATE_LABELS = {  # it stops reading at a label that it does not know
     "tvmonitor": "tv",
 }
 
-_VERSION = dict(zip(("major", "minor", "patch"), map(int, VERSION.split(".")), strict=False))
-_FIELDS: dict[str, Any] = {  # Swagger UI fills a field that has no default with a value of its own
-    "image": openapi.FILE,
-    "min_confidence": {**FRACTION.json_schema, "default": DEFAULT_CONFIDENCE},
-    "api_key": {**openapi.TEXT, "default": ""},
-}
-_FORM = openapi.body(form=openapi.record("min_confidence", "api_key", **_FIELDS))
 
+class DeepStackForm(BaseModel):
+    image: ImageFile
+    min_confidence: Annotated[float, FRACTION] = DEFAULT_CONFIDENCE
+    api_key: str = Field(default="", description="The server's key, unless it is sent as a bearer token")
 
-def error_body(failure: Failure) -> object:
-    return {"success": False, "error": failure.message, "code": failure.status}
-
-
-async def _read(request: Request, lease: RequestLease) -> tuple[bytes | None, dict[str, str]]:
-    """The image and the fields, once the key is checked. These clients send fields of their own, which are ignored."""
-    parts = await read_parts(request, lease)
-    fields, image = dict(request.query_params), None
-    if isinstance(parts, bytes):
-        fields.update(parse_qsl(parts[:MAX_FIELD_BYTES].decode(errors="replace")))
-    else:
+    @classmethod
+    async def read(cls, request: AdmittedRequest) -> Self:
+        parts = request.upload.parts or []
         files = [part for part in parts if part.name == "image"] or [part for part in parts if part.filename]
-        image = files[0].data if files else None
-        fields.update((part.name, part.text) for part in parts if part.name in ("api_key", "min_confidence"))
-    offered = fields.get("api_key", "").encode()
-    if not (request.state.authorized or key_fits(offered, gateway_of(request).settings.api_key)):
-        raise UnauthorizedError("Incorrect api key")
-    return image, fields
-
-
-async def _check_key(request: Request) -> None:
-    with gateway_of(request).lease() as lease:
-        await _read(request, lease)
-
-
-@routes.add("POST", "/vision/detection", _FORM)
-async def detection(request: Request) -> Response:
-    """Detect with the default model."""
-    return await _detect(request, None)
-
-
-@routes.add("POST", "/vision/custom/list")
-async def custom_models(request: Request) -> Response:
-    """The detectors' names."""
-    await _check_key(request)
-    models = gateway_of(request).engines.models.values()
-    return json_reply({"success": True, "models": [m.name for m in models if m.version and m.version.task == "detect"]})
-
-
-@routes.add("POST", "/vision/custom/{model}", _FORM)
-async def custom_detection(request: Request) -> Response:
-    """Detect with a named model."""
-    return await _detect(request, request.path_params["model"])
-
-
-async def _detect(request: Request, model: str | None) -> Response:
-    gateway, started = gateway_of(request), time.monotonic()
-    with gateway.lease() as lease:
-        image, fields = await _read(request, lease)
-        if image is None:
+        if not files:
             raise ImageError("No image was sent. It goes in the multipart field image")
-        least = fields.get("min_confidence", "").strip().replace(",", ".") or DEFAULT_CONFIDENCE
-        options: dict[str, float] = {"threshold": parse_fraction("min_confidence", least)}
-        if gateway.settings.frigate:
-            options["max_detections"] = FRIGATE_MOST
-        found, _, timing_ms = await infer(gateway, "detect", model, image, options, lease, request.receive)
-    assert isinstance(found, Detections)
-    predictions = _predictions(found, FRIGATE_LABELS if gateway.settings.frigate else {})
-    labels = list(dict.fromkeys(prediction["label"] for prediction in predictions))
-    whole_ms = round(1000 * (time.monotonic() - started))
-    return json_reply(
-        {
-            "success": True,
-            "predictions": predictions,
-            "duration": whole_ms,
-            "message": f"Found {', '.join(labels)}" if labels else "No objects found",
-            "count": len(predictions),
-            "code": 200,
-            "inferenceMs": round(timing_ms["infer"]),
-            "processMs": round(sum(timing_ms.values())),
-            "analysisRoundTripMs": whole_ms,
-            "command": "custom" if model else "detect",
-            "moduleId": "darkserve",
-            "moduleName": "darkserve",
-            "inferenceDevice": "GPU" if found.device.startswith("cuda") else "CPU",
-        }
+        confidence = _fields(request.upload).get("min_confidence", "").strip().replace(",", ".")
+        return cls.model_validate({"image": files[0].data, "min_confidence": confidence or DEFAULT_CONFIDENCE})
+
+
+class DeepStackPrediction(BaseModel):
+    """A box, in whole pixels."""
+
+    label: str
+    confidence: float
+    x_min: int
+    y_min: int
+    x_max: int
+    y_max: int
+
+
+class _Success(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        json_schema_serialization_defaults_required=True,
+    )
+
+    success: bool = True
+
+
+class DeepStackDetections(_Success):
+    predictions: list[DeepStackPrediction] = Field(description="Best first")
+    duration: int = Field(description="Milliseconds")
+    message: str
+    count: int
+    code: int = 200
+    inference_ms: int
+    process_ms: int
+    analysis_round_trip_ms: int
+    command: Literal["detect", "custom"]
+    module_id: str = "darkserve"
+    module_name: str = "darkserve"
+    inference_device: Literal["CPU", "GPU"]
+    warnings: list[str] = Field(
+        description="Such as that only the first frame ran. Left out if there are none.",
+        exclude_if=lambda warnings: not warnings,
     )
 
 
-def _predictions(found: Detections, spellings: dict[str, str]) -> list[dict[str, Any]]:
+class DeepStackModels(_Success):
+    models: list[str]
+
+
+class DeepStackVersion(BaseModel):
+    major: int
+    minor: int
+    patch: int
+
+
+class DeepStackStatus(_Success):
+    message: str
+    version: DeepStackVersion
+
+
+class DeepStackUpdate(DeepStackStatus):
+    update_available: bool = False
+    current: DeepStackVersion
+    latest: DeepStackVersion
+
+
+class DeepStackError(BaseModel):
+    success: bool
+    error: str
+    code: int = Field(description="The reply's status")
+
+
+def error_body(failure: Failure) -> DeepStackError:
+    return DeepStackError(success=False, error=failure.message, code=failure.status)
+
+
+def _fields(upload: Upload) -> dict[str, str]:
+    """The text fields of the query and the form. These clients send fields of their own too, which are ignored."""
+    fields = dict(upload.query)
+    if upload.parts is None:
+        fields.update(parse_qsl(upload.body[:MAX_FIELD_BYTES].decode(errors="replace")))
+    else:
+        fields.update((part.name, part.text) for part in upload.parts if part.name in ("api_key", "min_confidence"))
+    return fields
+
+
+def _check_key(upload: Upload, key: str | None) -> None:
+    if not upload.context.authorized and not key_matches(_fields(upload).get("api_key", "").encode(), key):
+        raise UnauthorizedError("Incorrect api key")
+
+
+async def _require_key(request: Request, worker: CurrentWorker) -> None:
+    """For the routes that take no image."""
+    upload = Upload(request.scope, {})
+    if not upload.context.authorized:
+        with worker.lease() as lease:
+            await upload.read(request.receive, worker, lease)
+            _check_key(upload, worker.settings.api_key)
+
+
+class DeepStackImageRoute(ImageRoute):
+    def check_key(self, upload: Upload, key: str | None) -> None:
+        _check_key(upload, key)
+
+
+_TAG = "DeepStack and CodeProject.AI"
+router = make_router(
+    _TAG, prefix=PREFIX, dependencies=[Depends(_require_key)], responses=error_responses(DeepStackError, 401)
+)
+images = make_router(
+    _TAG,
+    prefix=PREFIX,
+    route_class=DeepStackImageRoute,
+    responses=error_responses(DeepStackError, *IMAGE_STATUSES),
+)
+
+_Form = Annotated[DeepStackForm, Form(media_type="multipart/form-data")]
+
+
+@images.post("/vision/detection", response_model=DeepStackDetections)
+async def deepstack_detect(request: Admitted, form: _Form) -> Response:
+    """Detect with the default model."""
+    return await _detect(request, form, "detect")
+
+
+@images.post("/vision/custom/{model}", response_model=DeepStackDetections)
+async def deepstack_detect_custom(request: Admitted, model: str, form: _Form) -> Response:
+    """Detect with a named model."""
+    return await _detect(request, form, "custom")
+
+
+async def _detect(request: AdmittedRequest, form: DeepStackForm, command: Literal["detect", "custom"]) -> Response:
+    request.require("detect")
+    frigate = request.worker.settings.frigate
+    given = {"threshold": form.min_confidence, "max_detections": FRIGATE_MOST if frigate else None}
+    found, _, timing_ms = await request.infer(form.image, request.version.defaults.updated(given))
+    assert isinstance(found, Detections)
+    predictions = _predictions(found, FRIGATE_LABELS if frigate else {})
+    labels = dict.fromkeys(prediction.label for prediction in predictions)
+    total_ms = round(1000 * (time.monotonic() - request.upload.context.started))
+    reply = DeepStackDetections(
+        predictions=predictions,
+        duration=total_ms,
+        message=f"Found {', '.join(labels)}" if labels else "No objects found",
+        count=len(predictions),
+        inference_ms=round(timing_ms["infer"]),
+        process_ms=round(sum(timing_ms.values())),
+        analysis_round_trip_ms=total_ms,
+        command=command,
+        inference_device="GPU" if found.device.startswith("cuda") else "CPU",
+        warnings=list(found.warnings),
+    )
+    return Response(reply.model_dump_json(), media_type="application/json")
+
+
+def _predictions(found: Detections, spellings: dict[str, str]) -> list[DeepStackPrediction]:
     rows = zip(found.labels, found.scores.tolist(), found.boxes.round().astype(int).tolist(), strict=True)
     return [
-        {
-            "label": spellings.get(label, label),
-            "confidence": round(score, 6),
-            **dict(zip(("x_min", "y_min", "x_max", "y_max"), box, strict=True)),
-        }
-        for label, score, box in rows
+        DeepStackPrediction(
+            label=spellings.get(label, label), confidence=round(score, 6), x_min=x1, y_min=y1, x_max=x2, y_max=y2
+        )
+        for label, score, (x1, y1, x2, y2) in rows
     ]
 
 
-@routes.add("GET", "/status/ping")
-@routes.add("GET", "/status/version")
-async def status(request: Request) -> Response:
+@router.post("/vision/custom/list", responses=error_responses(DeepStackError, 503))
+async def deepstack_list_models(worker: CurrentWorker) -> DeepStackModels:
+    """The detectors' names."""
+    worker.engines.check_models_known()
+    models = worker.engines.models.values()
+    return DeepStackModels(models=[model.name for model in models if model.version and model.version.task == "detect"])
+
+
+def _version() -> DeepStackVersion:
+    major, minor, patch = map(int, VERSION.split(".")[:3])
+    return DeepStackVersion(major=major, minor=minor, patch=patch)
+
+
+# CodeProject.AI moved these routes under /server in its version 2.4.
+@router.get("/server/status/ping", name="codeproject_ping")
+@router.get("/server/status/version", name="codeproject_version")
+@router.get("/status/ping", name="deepstack_ping")
+@router.get("/status/version")
+async def deepstack_version() -> DeepStackStatus:
     """darkserve's version."""
-    await _check_key(request)
-    return json_reply({"success": True, "message": ".".join(map(str, _VERSION.values())), "version": _VERSION})
+    return DeepStackStatus(message=VERSION, version=_version())
 
 
-@routes.add("GET", "/status/updateavailable")
-async def update_available(request: Request) -> Response:
+@router.get("/server/status/updateavailable", name="codeproject_update_available")
+@router.get("/status/updateavailable")
+async def deepstack_update_available() -> DeepStackUpdate:
     """Always no: the server looks nothing up."""
-    await _check_key(request)
-    versions = dict.fromkeys(("version", "current", "latest"), _VERSION)
-    return json_reply({"success": True, "message": "Updates are not looked for", "updateAvailable": False, **versions})
+    version = _version()
+    return DeepStackUpdate(message="Updates are not looked for", version=version, current=version, latest=version)

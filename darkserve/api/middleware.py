@@ -1,110 +1,174 @@
-"""What every request passes through."""
+"""What every request passes through: its id, the check of its key, the reply to an error, the metrics and the log."""
 
 import logging
 import random
 import re
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
+from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response
-from starlette.routing import Match, Router
-from starlette.types import Message, Receive, Scope, Send
+from starlette.routing import BaseRoute, Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from darkserve.api import deepstack, kserve, native
-from darkserve.api.intake import Headers, key_fits
-from darkserve.api.replies import CODES, UnauthorizedError, failure_of, json_reply
+from darkserve.api.context import SCOPE_KEY, Context, Headers, context_of, key_matches
+from darkserve.api.errors import CODES, Failure, UnauthorizedError, failure_of
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import HttpSettings
 
 log = logging.getLogger(__name__)
 
 _PROBES = ("/healthz", "/readyz")
-_OPEN = (*_PROBES, "/", "/docs", "/openapi.json")
+_OPEN_PATHS = (*_PROBES, "/", "/docs", "/openapi.json")
 _PLAIN_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
+_LOGGED_PATH_LENGTH = 200
 
 
 class Service(Protocol):
-    """What stands behind the routes: a worker's gateway, or the live view."""
+    """The application, or the live view."""
 
     @property
     def settings(self) -> HttpSettings: ...
     @property
-    def metrics(self) -> Metrics: ...
+    def metrics(self) -> Metrics | None: ...
+    @property
+    def routes(self) -> Sequence[BaseRoute]: ...
 
 
-class Middleware:
-    """Gives a request its id, checks its key, turns an error into a reply, and counts and logs the outcome."""
+def needs_key(path: str) -> bool:
+    return path not in _OPEN_PATHS and not path.startswith("/static/")
 
-    def __init__(self, router: Router, service: Service) -> None:
-        self._router, self.service, self._settings = router, service, service.settings
-        self._paths = {getattr(route, "path", None) for route in router.routes}
+
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._settings = service.settings
+        self._fixed_paths = {getattr(route, "path", None) for route in service.routes}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._router(scope, receive, send)
-        started, method, headers = time.monotonic(), scope["method"], dict(reversed(scope["headers"]))
-        request_id, path, status, code = request_id_of(headers), self._route_path(scope), 0, ""
-        state = {"authorized": has_key(self.service, headers), "headers": headers}
-        scope = {**scope, "app": self, "path": path, "root_path": "", "state": state}
+            return await self._app(scope, receive, send)
+        context = self._context(scope)
+        path = self._route_path(scope)
+        scope = {**scope, SCOPE_KEY: context, "path": path, "root_path": "", "route": None}
+        status = 0
+        code = ""
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", context.request_id.encode())]
             await send(message)
 
         try:
             if not path:  # the page's links are relative to a folder
-                await RedirectResponse(f"{self._settings.root_path}/")(scope, receive, send_with_id)
+                await RedirectResponse(f"{context.prefix}/")(scope, receive, send_with_id)
             # DeepStack's clients send the key in the form, so its routes check it themselves.
-            elif state["authorized"] or path in _OPEN or path.startswith(("/static/", deepstack.PREFIX)):
-                await self._router(scope, receive, send_with_id)
+            elif context.authorized or not needs_key(path) or path.startswith(deepstack.PATHS):
+                await self._app(scope, receive, send_with_id)
             else:
                 raise UnauthorizedError("This server needs its key, in the header Authorization: Bearer KEY")
         except Exception as error:
             if status:
                 raise
-            reply, code = error_reply(path, error, request_id)
+            reply, code = error_reply(path, error, context.request_id)
             await reply(scope, receive, send_with_id)
-        route = path if path in self._paths else getattr(scope.get("route"), "path", "other")
-        record(self.service, request_id, method, path, route, status, code, started)
+        self._record(scope, status, code)
+
+    def _context(self, scope: Scope) -> Context:
+        headers = dict(reversed(scope["headers"]))
+        prefix = self._settings.root_path + scope.get("root_path", "")
+        trailing_slash = scope["path"].endswith("/")
+        return Context(time.monotonic(), _request_id(headers), headers, self._has_key(headers), prefix, trailing_slash)
+
+    def _has_key(self, headers: Headers) -> bool:
+        key = self._settings.api_key
+        if not key:
+            return True
+        scheme, _, offered = headers.get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and key_matches(offered.strip(), key)
 
     def _route_path(self, scope: Scope) -> str:
-        """With no last slash, since few clients follow a redirect with their body. A proxy may keep --root-path."""
-        path, root = scope["path"], self._settings.root_path
-        trimmed = path.removesuffix("/") or "/"
-        if root and f"{path}/".startswith(f"{root}/"):  # a route may begin like the prefix, as with /v1
-            matches = (route.matches({**scope, "path": trimmed})[0] for route in self._router.routes)
-            return trimmed if Match.FULL in matches else trimmed.removeprefix(root) or path.removeprefix(root)
-        return trimmed
+        """The path with no prefix and no last slash, since few clients follow a redirect with their body."""
+        path = scope["path"]
+        mount = scope.get("root_path")
+        if mount and _is_under(path, mount):
+            path = path.removeprefix(mount)
+        root = self._settings.root_path
+        # A proxy may have stripped --root-path or kept it, and a route may begin like it, as with /v1.
+        if root and _is_under(path, root) and not self._is_route(scope, _without_last_slash(path)):
+            path = path.removeprefix(root)
+        return _without_last_slash(path)
+
+    def _is_route(self, scope: Scope, path: str) -> bool:
+        scope = {**scope, "path": path, "root_path": ""}
+        return any(route.matches(scope)[0] == Match.FULL for route in self._service.routes)
+
+    def _record(self, scope: Scope, status: int, code: str) -> None:
+        context = context_of(scope)
+        seconds = time.monotonic() - context.started
+        path = scope["path"]
+        metrics = self._service.metrics
+        if metrics:
+            route = path if path in self._fixed_paths else getattr(scope["route"], "path", "other")
+            metrics.record("requests", route, str(status), context.model)
+            metrics.record("request_seconds", route, context.model, value=seconds)
+        is_poll = path in _PROBES or (path == "/models" and status == 200)
+        if self._settings.access_log and not is_poll:
+            _log_access(scope, context, status, code, seconds)
 
 
-def request_id_of(headers: Headers) -> str:
-    offered = headers.get(b"x-request-id", b"")
-    return offered.decode() if _PLAIN_ID.fullmatch(offered) else random.randbytes(8).hex()
+def _is_under(path: str, prefix: str) -> bool:
+    return f"{path}/".startswith(f"{prefix}/")
 
 
-def has_key(service: Service, headers: Headers) -> bool:
-    scheme, _, offered = headers.get(b"authorization", b"").partition(b" ")
-    return key_fits(offered.strip() if scheme.lower() == b"bearer" else b"", service.settings.api_key)
+def _without_last_slash(path: str) -> str:
+    return path if path == "/" else path.removesuffix("/")
+
+
+def _request_id(headers: Headers) -> str:
+    offered = headers.get(b"x-request-id")
+    if offered and _PLAIN_ID.fullmatch(offered):
+        return offered.decode()
+    return random.randbytes(8).hex()
+
+
+def _log_access(scope: Scope, context: Context, status: int, code: str, seconds: float) -> None:
+    method = scope["method"]
+    path = scope["path"][:_LOGGED_PATH_LENGTH]
+    ms = round(1000 * seconds, 1)
+    client = scope["client"][0] if scope.get("client") else None
+    model = context.model or None
+    outcome = f"{status} {code}" if code else status
+    fields = {
+        "request_id": context.request_id,
+        "method": method,
+        "path": path,
+        "status": status,
+        "ms": ms,
+        "client": client,
+        "model": model,
+    }
+    log.info("%s %s %s %s ms client=%s model=%s", method, path, outcome, ms, client or "-", model or "-", extra=fields)
 
 
 def error_reply(path: str, error: Exception, request_id: str) -> tuple[Response, str]:
-    """In the form that the path's clients expect; and the error's code."""
+    """The reply, in the schema that the path's clients expect, and the error's code."""
     failure = failure_of(error, request_id)
     if failure.status == 500:
         cause = None if type(error) in CODES else error
         log.error("%s failed: %s", path, failure.message, exc_info=cause, extra={"request_id": request_id})
-    wire = deepstack if path.startswith(deepstack.PREFIX) else kserve if path.startswith(kserve.PREFIX) else native
-    return json_reply(wire.error_body(failure), failure.status, failure.headers), failure.code
+    body = _error_body(path, failure).model_dump_json()
+    return Response(body, failure.status, failure.headers, "application/json"), failure.code
 
 
-def record(service: Service, id: str, method: str, path: str, route: str, status: int, code: str, start: float) -> None:
-    seconds = time.monotonic() - start
-    service.metrics.record("requests", route, str(status))
-    service.metrics.record("request_seconds", route, value=seconds)
-    if service.settings.access_log and path not in _PROBES and (path, status) != ("/models", 200):  # the page polls it
-        ms = round(1000 * seconds, 1)
-        fields = {"request_id": id, "method": method, "path": path[:200], "status": status, "ms": ms}
-        log.info("%s %s %d%s %s ms", method, path[:200], status, code and f" {code}", ms, extra=fields)
+def _error_body(path: str, failure: Failure) -> BaseModel:
+    if path.startswith(deepstack.PATHS):
+        return deepstack.error_body(failure)
+    if path.startswith(kserve.PREFIX):
+        return kserve.error_body(failure)
+    return native.error_body(failure)

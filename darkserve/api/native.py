@@ -3,40 +3,34 @@
 import io
 import re
 import reprlib
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
+import orjson
+from fastapi import Form, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.requests import Request
-from starlette.responses import Response
+from pydantic import BaseModel, Field, field_validator
 
-from darkserve.api import openapi
-from darkserve.api.intake import (
-    Headers,
-    Part,
-    admit,
-    gateway_of,
-    headers_of,
-    infer,
-    merge_fields,
-    query_fields,
-    read_parts,
-)
-from darkserve.api.replies import Failure, json_reply
+from darkserve.api import schemas
+from darkserve.api.context import CurrentWorker
+from darkserve.api.errors import IMAGE_STATUSES, Failure, error_responses
+from darkserve.api.image_route import FILE_SCHEMA, Admitted, AdmittedRequest, ImageFile, ImageRoute
+from darkserve.api.multipart import Part
+from darkserve.api.routers import make_router
+from darkserve.api.upload import Upload, merge_fields
 from darkserve.engines.engine import decoded
 from darkserve.errors import ImageError, OptionError
 from darkserve.formats.darknet.output import result_json
 from darkserve.media.drawing import draw
-from darkserve.options import refusal
+from darkserve.options import ClassifyOptions, DetectOptions, Options, refusal
 from darkserve.results import Detections
 from darkserve.serve.ipc.messages import ModelStatus
 from darkserve.serve.worker.gateway import Reply
 from darkserve.serve.worker.lease import SCRATCH_PER_PIXEL, RequestLease
-from darkserve.serve.worker.worker import Worker
 from darkserve.system.terminal import printable
 
-routes = openapi.Routes("darkserve")
-
 IMAGE_FIELDS = ("image", "file")
+LONGEST_JPEG_SIDE = 65500
+
 _TEXT_BODY = re.compile(rb'(\xef\xbb\xbf)?\s*([{\["]|(\w+=)?data(:|%3A)|(\w+=)?[\w+/%\r\n-]{64})')  # JSON, or base64
 _HOW_TO_SEND = (
     "This is JSON or base64 text, not an image. Send the file's own bytes, as the whole body "
@@ -44,57 +38,23 @@ _HOW_TO_SEND = (
 )
 
 
-def error_body(failure: Failure) -> object:
-    return {"error": {"code": failure.code, "message": failure.message}}
+class NativeImageRoute(ImageRoute):
+    form_names_model = True
+
+    def requested_model(self, upload: Upload) -> str | None:
+        return _fields(upload).get("model")
 
 
-@routes.add("POST", "/detect", openapi.DETECT)
-async def detect(request: Request) -> Response:
-    """Find the objects in an image: the raw body, or the multipart field `image` or `file`."""
-    return await _answer(request, "detect")
+def _fields(upload: Upload) -> dict[str, str]:
+    """The text fields of the query and the form."""
+    pairs = list(upload.query)
+    for part in upload.parts or ():
+        if part.name not in IMAGE_FIELDS and not part.filename:
+            pairs.append((part.name, part.text))
+    return merge_fields(pairs)
 
 
-@routes.add("POST", "/classify", openapi.CLASSIFY)
-async def classify(request: Request) -> Response:
-    """The likeliest classes of an image, sent as to `/detect`."""
-    return await _answer(request, "classify")
-
-
-async def _answer(request: Request, task: str) -> Response:
-    gateway, in_query = gateway_of(request), query_fields(request.scope["query_string"])
-    if admitted := request.scope.get("lease"):
-        admitted.hold()
-    else:
-        admit_unread(gateway, in_query, headers_of(request))
-    with admitted or gateway.lease() as lease:
-        image, fields = _image_and_fields(await read_parts(request, lease), in_query)
-        if (form := fields.pop("format", "json")) not in (openapi.FORMATS if task == "detect" else ["json"]):
-            raise refusal("format", "json, darknet or jpeg" if task == "detect" else "json for a classifier", form)
-        try:
-            reply = await infer(gateway, task, fields.pop("model", None), image.data, fields, lease, request.receive)
-        except ImageError as error:
-            raise ImageError(_HOW_TO_SEND) if _TEXT_BODY.match(image.data, 0, 1000) else error from None
-        if form == "darknet":
-            assert isinstance(reply.result, Detections)
-            return Response(result_json(reply.result, image.filename or ""), media_type="application/json")
-        if form == "jpeg":
-            return Response(await lease.run_in(gateway.threads, _drawn, reply, lease), media_type="image/jpeg")
-    return json_reply({**reply.result.to_dict(), "timing_ms": reply.timing_ms})
-
-
-def admit_unread(gateway: Worker, in_query: list[tuple[str, str]], headers: Headers) -> ModelStatus | None:
-    """Refusing before the body keeps an overload cheap. A form may choose among several models, so it must be read."""
-    models, named = gateway.engines.models, dict(in_query).get("model")
-    evident = named or len(models) == 1 or b"multipart" not in headers.get(b"content-type", b"").lower()
-    if evident and (model := models.get(named or gateway.engines.default_model or "")):
-        admit(gateway, model)
-        return model
-    return None
-
-
-def _image_and_fields(parts: list[Part] | bytes, in_query: list[tuple[str, str]]) -> tuple[Part, dict[str, str]]:
-    if isinstance(parts, bytes):
-        parts = [Part("image", None, parts)]
+def _image_part(parts: list[Part]) -> Part:
     images = [part for part in parts if part.name in IMAGE_FIELDS]
     if len(images) > 1:
         raise ImageError(f"The form has {len(images)} images. Send one in each request")
@@ -104,35 +64,150 @@ def _image_and_fields(parts: list[Part] | bytes, in_query: list[tuple[str, str]]
     for part in parts:
         if part.filename and part.name not in IMAGE_FIELDS:
             raise OptionError(f"The field {reprlib.repr(part.name)} is a file. Send one image in each request")
-    in_form = [(part.name, part.text) for part in parts if part.name not in IMAGE_FIELDS]
-    return images[0], merge_fields(in_query + in_form)
+    return images[0]
 
 
-def _drawn(reply: Reply, lease: RequestLease) -> bytes:
+class ImageForm(BaseModel):
+    """The image may also be the whole body, which is faster. The query's options may also be fields of the form."""
+
+    image: ImageFile
+
+    @classmethod
+    async def read(cls, request: AdmittedRequest) -> Self:
+        upload = request.upload
+        return cls(image=upload.body if upload.parts is None else _image_part(upload.parts).data)
+
+
+class _Query(Options):
+    """A request's options, and the fields that are not the model's."""
+
+    task: ClassVar[str]
+
+    model: str = Field(default="", description="A name from `/models`. Left out: the default model.")
+
+    @classmethod
+    async def read(cls, request: AdmittedRequest) -> Self:
+        request.require(cls.task)
+        return cls.model_validate(_fields(request.upload))
+
+    def over(self, defaults: DetectOptions | ClassifyOptions) -> DetectOptions | ClassifyOptions:
+        """The model's default options, with those that the request gives in their place."""
+        given = self.model_fields_set - {"model", "format"}
+        if not given:
+            return defaults
+        return defaults.model_copy(update={name: getattr(self, name) for name in given})
+
+
+Format = Literal["json", "darknet", "jpeg"]
+
+
+class DetectQuery(DetectOptions, _Query):
+    task = "detect"
+
+    format: Format = Field(default="json", description="`darknet` is Darknet's result.json; `jpeg` has boxes drawn.")
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _check_format(cls, value: str) -> str:
+        if value not in get_args(Format):
+            raise refusal("format", "json, darknet or jpeg", value)
+        return value
+
+
+class ClassifyQuery(ClassifyOptions, _Query):
+    task = "classify"
+
+    format: Literal["json"] = "json"
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _check_format(cls, value: str) -> str:
+        if value != "json":
+            raise refusal("format", "json for a classifier", value)
+        return value
+
+
+def error_body(failure: Failure) -> schemas.ErrorReply:
+    return schemas.ErrorReply(error=schemas.ErrorDetail(code=failure.code, message=failure.message))
+
+
+def _errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return error_responses(schemas.ErrorReply, *statuses)
+
+
+images = make_router("darkserve", route_class=NativeImageRoute, responses=_errors(*IMAGE_STATUSES))
+router = make_router("darkserve")
+
+_Image = Annotated[ImageForm, Form(media_type="multipart/form-data")]
+_PLAIN_TEXT = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+_RAW_BODY = {"requestBody": {"content": {"application/octet-stream": {"schema": FILE_SCHEMA}}}}
+
+
+@images.post(
+    "/detect",
+    response_model=schemas.DetectReply | list[schemas.DarknetFrame],
+    responses={200: {"content": {"image/jpeg": {"schema": FILE_SCHEMA}}}},
+    openapi_extra=_RAW_BODY,
+)
+async def detect(request: Admitted, form: _Image, query: Annotated[DetectQuery, Query()]) -> Response:
+    """Find the objects in an image: the raw body, or the multipart field `image` or `file`."""
+    reply = await _infer(request, form.image, query)
+    if query.format == "json":
+        return _json_response(reply)
+    assert isinstance(reply.result, Detections)
+    if query.format == "darknet":
+        parts = request.upload.parts
+        filename = _image_part(parts).filename if parts else None
+        return Response(result_json(reply.result, filename or ""), media_type="application/json")
+    drawn = await request.lease.run_in(request.worker.threads, _draw_jpeg, reply, request.lease)
+    return Response(drawn, media_type="image/jpeg")
+
+
+@images.post("/classify", response_model=schemas.ClassifyReply, openapi_extra=_RAW_BODY)
+async def classify(request: Admitted, form: _Image, query: Annotated[ClassifyQuery, Query()]) -> Response:
+    """The likeliest classes of an image, sent as to `/detect`."""
+    return _json_response(await _infer(request, form.image, query))
+
+
+async def _infer(request: AdmittedRequest, image: bytes, query: _Query) -> Reply:
+    try:
+        return await request.infer(image, query.over(request.version.defaults))
+    except ImageError:
+        if _TEXT_BODY.match(image, 0, 1000):
+            raise ImageError(_HOW_TO_SEND) from None
+        raise
+
+
+def _json_response(reply: Reply) -> Response:
+    """`to_dict` is the one writer of this schema, for Python and `--json` too. The tests hold the two together."""
+    fields = reply.result.to_dict()
+    fields["timing_ms"] = reply.timing_ms
+    return Response(orjson.dumps(fields), media_type="application/json")
+
+
+def _draw_jpeg(reply: Reply, lease: RequestLease) -> bytes:
     assert isinstance(reply.result, Detections)
     width, height = reply.result.image_size
-    if max(width, height) > openapi.LONGEST_JPEG_SIDE:
-        raise OptionError(f"format: a JPEG's sides are at most {openapi.LONGEST_JPEG_SIDE}, not {width}x{height}")
+    if max(width, height) > LONGEST_JPEG_SIDE:
+        raise OptionError(f"format: a JPEG's sides are at most {LONGEST_JPEG_SIDE}, not {width}x{height}")
     lease.take(SCRATCH_PER_PIXEL * width * height)
     file = io.BytesIO()
     draw(decoded(reply.pixels), reply.result).save(file, "JPEG", quality=90)
     return file.getvalue()
 
 
-@routes.add("GET", "/models", openapi.MODELS)
-async def models(request: Request) -> Response:
-    """Every model, and where it is now."""
-    gateway = gateway_of(request)
-    rows = [
-        _model_fields(status, gateway.engines.device, gateway.engines.default_model)
-        for status in gateway.engines.models.values()
-    ]
-    return json_reply({"models": rows})
+@router.get("/models", responses=_errors(401, 503))
+async def list_models(worker: CurrentWorker) -> schemas.ModelList:
+    """Every model and its state. 503 for the moment until an engine has reported them."""
+    engines = worker.engines
+    engines.check_models_known()
+    models = [_model_info(status, engines.device, engines.default_model) for status in engines.models.values()]
+    return schemas.ModelList(models=models)
 
 
-def _model_fields(status: ModelStatus, device: str, default: str | None) -> dict[str, Any]:
+def _model_info(status: ModelStatus, device: str, default: str | None) -> schemas.ModelInfo:
     version = status.version
-    return {
+    fields = {
         "name": status.name,
         "model_version": version and version.id,
         "task": version and version.task,
@@ -145,26 +220,27 @@ def _model_fields(status: ModelStatus, device: str, default: str | None) -> dict
         "default": status.name == default,
         "error": status.error and printable(status.error),
     }
+    return schemas.ModelInfo.model_validate(fields)
 
 
-@routes.add("GET", "/healthz")
-async def healthz(request: Request) -> Response:
+@router.get("/healthz", responses=_errors(503))
+async def healthz(worker: CurrentWorker) -> schemas.Health:
     """200 unless only a restart from outside can help."""
-    gateway_of(request).engines.check_live()
-    return json_reply({"status": "ok"})
+    worker.engines.check_live()
+    return schemas.Health(status="ok")
 
 
-@routes.add("GET", "/readyz", openapi.READY)
-async def readyz(request: Request) -> Response:
+@router.get("/readyz", responses=_errors(503))
+async def readyz(worker: CurrentWorker) -> schemas.Readiness:
     """200 once every model is warm; 503 until then, and while an engine hangs or restarts."""
-    gateway = gateway_of(request)
-    gateway.engines.check_ready()
-    versions = {name: status.version for name, status in gateway.engines.models.items() if status.version}
-    version = versions.get(gateway.engines.default_model or "") or next(iter(versions.values()))
-    return json_reply({"status": "ready", "device": gateway.engines.device, "precision": version.precision})
+    engines = worker.engines
+    engines.check_ready()
+    versions = {name: status.version for name, status in engines.models.items() if status.version}
+    version = versions.get(engines.default_model or "") or next(iter(versions.values()))
+    return schemas.Readiness(status="ready", device=engines.device, precision=version.precision)
 
 
-@routes.add("GET", "/metrics", openapi.METRICS)
-async def metrics(request: Request) -> Response:
+@router.get("/metrics", response_class=Response, responses={200: _PLAIN_TEXT, **_errors(401)})
+async def metrics(worker: CurrentWorker) -> Response:
     """Prometheus text, for all the server's processes."""
-    return Response(await gateway_of(request).scrape(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await worker.scrape(), media_type=CONTENT_TYPE_LATEST)

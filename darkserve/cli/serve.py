@@ -15,7 +15,7 @@ def serve(**given: Any) -> None:
     """Serve models over HTTP. If DARKSERVE_API_KEY is set, requests must carry it."""
     if sys.platform == "win32":  # before the imports, which need Unix
         raise DarkserveError("serve does not run on Windows itself. Use WSL2 or Docker; see docs/install.md#systems")
-    from darkserve.api.app import make_server
+    from darkserve.api.server import make_server
     from darkserve.serve.launch import run_server
 
     run_server(_configure(**given), make_server)

@@ -53,7 +53,7 @@ def _parameter(keyword: str, field: FieldInfo, flag: Flag) -> Parameter:
         min=least and least.ge,
         max=most and most.le,
     )
-    annotation = Annotated[flag.type or field.annotation, option]  # type: ignore[name-defined]
+    annotation: Any = Annotated[flag.type or field.annotation, option]
     default = None if flag.default else field.default  # None leaves it to `Settings`
     return Parameter(keyword, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 

@@ -19,7 +19,7 @@ class _Text(logging.Formatter):
 
 
 class _Json(logging.Formatter):
-    FIELDS = ("request_id", "method", "path", "status", "ms")
+    FIELDS = ("request_id", "method", "path", "status", "ms", "client", "model")
 
     def format(self, record: logging.LogRecord) -> str:
         line = {

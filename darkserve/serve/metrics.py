@@ -25,8 +25,8 @@ class _Family(NamedTuple):
 
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 _FAMILIES = {
-    "requests": _Family("Replies sent", ("route", "status")),
-    "request_seconds": _Family("From a request's headers to its reply", ("route",), _SECONDS),
+    "requests": _Family("Replies sent", ("route", "status", "model")),
+    "request_seconds": _Family("From a request's headers to its reply", ("route", "model"), _SECONDS),
     "stage_seconds": _Family("Time in decode, queue and infer", ("model", "stage"), _SECONDS),
     "batch_size": _Family("Images in a batch", ("model",), (1, 2, 4, 8, 16, 32, 64, 128)),
     "fp16_overflows": _Family("Images run again in fp32", ("model",)),

@@ -95,7 +95,7 @@ class Settings(HttpSettings):
         tuple[str, ...],
         BeforeValidator(values.parse_devices),
         _model("auto, cuda, cuda:N, a list such as cuda:0,1, cpu or reference.", "DEVICE", str),
-    ] = Field("auto", alias="device")  # type: ignore[assignment]
+    ] = Field("auto", alias="device")  # type: ignore[arg-type]
 
     # Their flags are those of the other commands.
     half: bool = False

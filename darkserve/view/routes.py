@@ -10,14 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
-from darkserve.api import app as server_app
-from darkserve.api.middleware import Middleware, error_reply
-from darkserve.api.replies import json_reply
+from darkserve.api import pages
+from darkserve.api.middleware import RequestMiddleware, error_reply
 from darkserve.options import parse_count
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.metrics import Metrics, Scrape
@@ -35,8 +34,8 @@ class ViewApp:
 
     def __init__(self, feeds: Feeds, settings: HttpSettings, metrics: Metrics) -> None:
         self._feeds, self.settings, self.metrics = feeds, settings, metrics
-        routes = [
-            server_app.file_route("/", PAGE / "index.html"),
+        self.routes = [
+            Route("/", lambda _: pages.page_response(PAGE / "index.html")),
             Route("/streams", self._streams),
             Route("/streams/{id}.jpg", self._jpeg),
             Route("/streams/{id}.mjpg", self._mjpeg),
@@ -44,9 +43,9 @@ class ViewApp:
             Route("/metrics", self._metrics),
             Route("/healthz", self._healthz),
             Mount("/static/view", StaticFiles(directory=PAGE)),
-            Mount("/static", StaticFiles(directory=server_app.PAGE)),
+            Mount("/static", StaticFiles(directory=pages.PAGE)),
         ]
-        self._app = Middleware(Router(routes, redirect_slashes=False, default=_no_route), self)
+        self._app = RequestMiddleware(Router(self.routes, redirect_slashes=False, default=_no_route), self)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
@@ -82,10 +81,10 @@ class ViewApp:
         return int(request.path_params["id"]), None if width is None else parse_count("width", width)
 
     async def _healthz(self, request: Request) -> Response:
-        return json_reply({"status": "ok"})
+        return JSONResponse({"status": "ok"})
 
     async def _streams(self, request: Request) -> Response:
-        return json_reply({"streams": self._rows()}, headers=_LIVE)
+        return JSONResponse({"streams": self._rows()}, headers=_LIVE)
 
     async def _jpeg(self, request: Request) -> Response:
         stream, width = self._stream_and_width(request)

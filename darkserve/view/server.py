@@ -10,13 +10,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from functools import partial
 from typing import Self
 
 import numpy as np
 
-from darkserve.api.app import http_server
-from darkserve.api.connection import Connection
+from darkserve.api.server import http_server
 from darkserve.errors import OptionError
 from darkserve.media.video.status import SourceStatus
 from darkserve.options import refusal
@@ -46,7 +44,7 @@ class LiveView:
         self.url = url_of(self._listener)
         self._feeds, self._metrics, self._closing = Feeds(statuses), Metrics(), Signal()
         app = ViewApp(self._feeds, settings, self._metrics)
-        self._server = http_server(app, partial(Connection, _REQUEST_SECONDS, idle={}), shutdown_seconds=None)
+        self._server = http_server(app, _REQUEST_SECONDS, shutdown_seconds=None)
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="view", daemon=True)
 
     def __enter__(self) -> Self:

@@ -10,7 +10,7 @@ import pytest
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
-from darkserve.api.kserve import JSON_LENGTH
+from darkserve.api.kserve_tensors import JSON_LENGTH
 from tests.networks import encoded, scene
 from tests.serve.running import RED
 

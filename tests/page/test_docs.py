@@ -1,10 +1,20 @@
-"""/docs, in a browser with no internet."""
+"""/docs, in a browser that can reach nothing but the server."""
 
+import pytest
 from playwright.sync_api import expect
 
+from tests.serve.running import RED
 
-def test_with_no_internet_it_says_so_and_offers_the_document(page, server):
-    page.goto(f"{server.url}/docs")
-    expect(page.get_by_text("it needs the internet")).to_be_visible()
-    page.get_by_role("link", name="the OpenAPI document").click()
-    expect(page.locator("body")).to_contain_text('"/detect"')
+
+@pytest.mark.parametrize("path", ["/docs", "/docs/"])
+def test_an_image_is_posted_with_no_internet(page, server, path):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(server.url + path)
+    operation = page.locator("#operations-darkserve-detect")
+    operation.locator(".opblock-summary-control").click()
+    operation.locator("input[type=file]").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": RED})
+    operation.get_by_role("button", name="Execute").click()
+    expect(operation.locator(".live-responses-table")).to_contain_text('"label": "red"')
+    assert f"{server.url}/detect" in asked  # with no option that would override the model's own
+    assert all(url.startswith((server.url, "data:")) for url in asked)

@@ -107,7 +107,6 @@ class RiggedEngine(ReferenceEngine):
 
 def main():
     from darkserve import cli
-    from darkserve.api import native
     from darkserve.formats import loader
     from darkserve.serve.engine import peer, repository, service, status
     from darkserve.serve.ipc import heartbeat
@@ -118,10 +117,6 @@ def main():
     def send_and_note(self, message):
         send(self, message)
         note("sent" if isinstance(message, client.Submit) else "cancelled")
-
-    async def answer_and_note(request, task, answer=native._answer):
-        note("handled")
-        return await answer(request, task)
 
     def reply_unless_mute(self, requests):
         if Path(os.environ["TMPDIR"], "mute").exists():
@@ -138,7 +133,7 @@ def main():
 
     peer.Peer.reply, status.StatusBoard.close = reply_unless_mute, close_late
     client.EngineClient._send, loader.open_engine, service.choose_device = send_and_note, RiggedEngine, str
-    worker.trim_heap, native._answer = trim_unless_broken, answer_and_note
+    worker.trim_heap = trim_unless_broken
     if "RIG_PATIENCE" in os.environ:
         heartbeat.LEAST_SECONDS = heartbeat.MOST_SECONDS = repository.AWAY_SECONDS = float(os.environ["RIG_PATIENCE"])
     cli.main()

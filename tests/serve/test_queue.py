@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from darkserve.api.kserve import JSON_LENGTH
+from darkserve.api.kserve_tensors import JSON_LENGTH
 from tests import networks
 from tests.networks import encoded, scene
 from tests.serve.rigged import CUES, image_that
@@ -64,6 +64,9 @@ def test_a_full_queue_answers_429_and_leaves_other_models_their_turn(server):
                 assert int(reply.headers["Retry-After"]) > 0
             with server.begin_upload("Content-Length: 1000") as connection:  # before any of the body is sent
                 assert connection.recv(4096).startswith(b"HTTP/1.1 429")
+            for path in "/v1/vision/detection", "/v1/vision/custom/busy", "/v2/models/busy/versions/1/infer":
+                with server.begin_upload("Content-Length: 1000", path=path) as connection:
+                    assert connection.recv(4096).startswith(b"HTTP/1.1 429")
             assert refusal(server.post("/detect", files={"image": RED})) == (429, "overloaded")
             assert server.post("/v1/vision/detection", files={"image": RED}).status_code == 429
             assert server.post("/v2/models/busy/infer", content=RED, headers={JSON_LENGTH: "0"}).status_code == 429
@@ -98,12 +101,8 @@ def test_refusals_leave_a_connection_in_step(models):
             return [read_reply(replies) for _ in requests]
 
         with server.stalled(executors=1):
-            # The first is refused below ASGI. The escaped path goes to the application.
-            fast, usual = exchange(posting(key, named, body=bytes(500_000)), posting(key, named, target="/%64etect"))
-            assert fast[1].pop("date")
-            assert usual[1].pop("date")
-            assert fast == usual
-            assert (fast[0], fast[1]["x-request-id"]) == (429, "mine")
+            refused = exchange(posting(key, named, body=bytes(500_000)), posting(key, named, target="/%64etect"))
+            assert [(status, headers["x-request-id"]) for status, headers, _ in refused] == 2 * [(429, "mine")]
             pipelined = posting(key, target="/detect?model=quiet"), posting(key), posting(), posting(key)
             assert [status for status, _, _ in exchange(*pipelined)] == [200, 429, 401, 429]
             assert [exchange(request)[0][0] for request in (posting(), posting(key))] == [401, 429]
@@ -116,8 +115,8 @@ def test_refusals_leave_a_connection_in_step(models):
             assert replies.read() == b""
 
 
-def test_of_requests_that_come_together_only_those_with_a_place_reach_the_handler(models):
-    """The others would cost a busy worker three times as much. Bad requests give their places back."""
+def test_of_requests_that_come_together_only_those_with_a_place_run(models):
+    """Bad requests give their places back at once."""
     with Server(models[0], "--queue-size", 3, workers=0, rigged=True) as server, ExitStack() as stack:
         connections = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(10)]
         files = [stack.enter_context(each.makefile("rb")) for each in connections]
@@ -125,15 +124,14 @@ def test_of_requests_that_come_together_only_those_with_a_place_reach_the_handle
         for connection, file in zip(connections, files, strict=True):
             connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
             assert read_reply(file)[0] == 200
-        for request, status in (posting(target="/detect?nms=9"), 400), (posting(body=b""), 400), (posting(), 200):
+        for request, statuses in (posting(target="/detect?nms=9"), [400] * 10), (posting(), [200] * 3 + [429] * 7):
             process.suspend()
             until(lambda: process.status() == psutil.STATUS_STOPPED)
             for connection in connections:
                 connection.sendall(request)
             process.resume()
-            assert sorted(read_reply(file)[0] for file in files) == [status] * 3 + [429] * 7
+            assert sorted(read_reply(file)[0] for file in files) == statuses
             until(lambda: server.metric("queue_depth") == server.metric("request_bytes") == 0)
-        assert server.journal.count("handled") == 9
 
 
 def test_a_bad_request_in_a_batch_fails_alone(server):

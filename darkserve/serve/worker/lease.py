@@ -23,13 +23,14 @@ accounts = threading.RLock()  # the event loop and the decoding threads both kee
 
 
 class RequestLease:
-    """All is given back when the last holder lets go: a thread or an engine may still be at work after the reply."""
+    """It is freed when its last holder releases it: a thread or an engine may still be at work after the reply."""
 
     def __init__(self, shared: SharedState, worker: int) -> None:
         self._shared = shared
         self._worker = worker
         self._arena = shared.arenas[worker]
         self._holders = 1
+        self._closed = False
         self._bytes = 0
         self._queue: int | None = None
         self.offset = 0  # of its block
@@ -121,8 +122,14 @@ class RequestLease:
                 self.give_back(self._bytes)
                 self._leave_queue()
 
+    def close(self) -> None:
+        """The request itself lets go. A second call does nothing."""
+        if not self._closed:
+            self._closed = True
+            self.release()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.release()
+        self.close()

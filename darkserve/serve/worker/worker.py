@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from typing import Self
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -18,6 +19,7 @@ from darkserve.serve.worker.gateway import Gateway
 from darkserve.serve.worker.lease import RequestLease, accounts
 from darkserve.system.heap import trim_heap
 from darkserve.system.resources import usable_cores
+from darkserve.system.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +38,12 @@ class Worker:
         self.gateway = Gateway(shared, self.engines, self.threads, self.metrics)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[Self]:
         jobs = [self._trim_when_idle, *(engine.stay_connected for engine in self.engines.clients)]
         tasks = [asyncio.create_task(_exit_on_failure(job)) for job in jobs]
         try:
             await self.engines.wait_for_status()
-            yield
+            yield self
         finally:
             for task in tasks:
                 task.cancel()
@@ -62,7 +64,9 @@ class Worker:
         depth = GaugeMetricFamily("darkserve_queue_depth", "Requests admitted and not yet answered", labels=["model"])
         for name, model in self.engines.models.items():
             depth.add_metric([name], self.queue_depth(model))
-        scrape = Scrape(self._shared.metrics.values(), [memory, depth, *self.engines.gauges()])
+        info = GaugeMetricFamily("darkserve_info", "Always 1. Its label is darkserve's version.", labels=["version"])
+        info.add_metric([VERSION], 1)
+        scrape = Scrape(self._shared.metrics.values(), [info, memory, depth, *self.engines.gauges()])
         return await asyncio.wrap_future(self.threads.submit(generate_latest, scrape))
 
     async def _trim_when_idle(self) -> None:

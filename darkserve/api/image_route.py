@@ -1,0 +1,82 @@
+"""The routes that take an image, and the admitted request that each of them gets."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any, get_type_hints
+
+from fastapi import Depends, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import WithJsonSchema
+from starlette.types import Receive
+
+from darkserve.api.upload import Upload
+from darkserve.errors import WrongTaskError
+from darkserve.options import ClassifyOptions, DetectOptions
+from darkserve.serve.ipc.messages import Version
+from darkserve.serve.worker.deadline import Deadline
+from darkserve.serve.worker.gateway import Reply
+from darkserve.serve.worker.lease import RequestLease
+from darkserve.serve.worker.worker import Worker
+
+ADMITTED_KEY = "darkserve.admitted"
+
+FILE_SCHEMA = {"type": "string", "format": "binary"}
+ImageFile = Annotated[bytes, WithJsonSchema(FILE_SCHEMA)]
+
+
+@dataclass(slots=True)
+class AdmittedRequest:
+    """A request that has been read, and holds a place in its model's queue."""
+
+    upload: Upload
+    model: str
+    version: Version
+    worker: Worker
+    lease: RequestLease
+    receive: Receive  # with the body read, it returns only when the client disconnects
+
+    def require(self, task: str) -> None:
+        if self.version.task != task:
+            raise WrongTaskError(f"{self.model} cannot {task}. Use /{self.version.task}")
+
+    async def infer(self, image: bytes, options: DetectOptions | ClassifyOptions) -> Reply:
+        with Deadline(self.worker.settings.deadline, self.receive):
+            return await self.worker.gateway.infer(self.model, self.version, image, options, self.lease)
+
+
+async def _admitted(request: Request) -> AdmittedRequest:
+    return request.scope[ADMITTED_KEY]
+
+
+Admitted = Annotated[AdmittedRequest, Depends(_admitted)]
+
+
+class ImageRoute(APIRoute):
+    """A route that `AdmissionMiddleware` admits requests to. A wire format's subclass says how it names a model.
+
+    The endpoint's signature gives the OpenAPI document as usual. But FastAPI's dependency solver would cost up to 90 µs
+    a request, and read the body a second time. So each parameter is `Admitted`, a part of the path, or a schema with a
+    classmethod `read(admitted)`. The endpoint returns a `Response`.
+    """
+
+    form_names_model = False
+
+    def requested_model(self, upload: Upload) -> str | None:
+        """None for the default model. It is asked before the body is read, and again after."""
+        return upload.path_params.get("model")
+
+    def check_key(self, upload: Upload, key: str | None) -> None:
+        """For a wire format whose clients may send the key in the body."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        types = get_type_hints(self.endpoint)
+        readers = {name: kind.read for name, kind in types.items() if hasattr(kind, "read")}
+
+        async def handler(request: Request) -> Response:
+            admitted = request.scope[ADMITTED_KEY]
+            schemas = {}
+            for name, read in readers.items():
+                schemas[name] = await read(admitted)
+            return await self.endpoint(admitted, **admitted.upload.path_params, **schemas)
+
+        return handler
