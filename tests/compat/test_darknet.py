@@ -1,9 +1,11 @@
 """darkserve.compat.darknet, called as darknet.py's programs call it."""
 
 import ctypes
+import logging
 import random
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image
 import darkserve
 from darkserve import DarkserveError, ImageError, ModelError, OptionError, WrongTaskError
 from darkserve.compat import darknet
+from darkserve.system.version import VERSION
 from tests.networks import scene, section, write_classifier, write_detector, write_model
 
 SCORE = 0.96435
@@ -50,7 +53,7 @@ def write_fixed(folder, anchors, logits, size=16, **head):
         + section("convolutional", filters=bias.size, size=16, stride=16, activation="linear")
         + section("yolo", anchors=",".join(map(str, np.ravel(anchors))), classes=2, num=len(anchors), **head)
     )
-    return write_model(folder, "fixed", cfg, [bias, np.zeros((bias.size, 3, 16, 16))], ["a", "b"])
+    return write_model(folder, "fixed", cfg, [bias, np.full((bias.size, 3, 16, 16), 1e-20)], ["a", "b"])
 
 
 @pytest.mark.parametrize("floats", [False, True])
@@ -244,3 +247,85 @@ def test_printing_and_drawing(capsys):
 def test_neither_module_imports_opencv():
     code = "import sys; sys.modules['cv2'] = None; from darkserve.compat import darknet, dnn; dnn.DNN_TARGET_CUDA"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_perform_detect_keeps_its_model_until_another_is_named(detector_cfg, tmp_path, capsys):
+    Image.fromarray(scene({(1, 2): "red", (3, 0): (0, 0, 191)})).save(image := tmp_path / "a.png")
+    model = str(detector_cfg), str(detector_cfg.with_suffix(".weights")), str(data_file(detector_cfg))
+    assert darknet.performDetect("none.png", 0.25, *model, initOnly=True) is None
+    net = darknet.netMain
+    found = darknet.performDetect(str(image), 0.25, *model, showImage=False)
+    assert found == darknet.detect(net, darknet.metaMain, image)
+    assert found[0] == ("red", pytest.approx(SCORE, abs=1e-4), RED_BOX)
+    assert (darknet.netMain, darknet.altNames) == (net, ["red", "green", "blue"])
+
+    shown = darknet.performDetect(str(image), 0.25, *model, makeImageOnly=True)
+    assert (shown["detections"], shown["caption"]) == (found, "red: 96.0%\n<br/>blue: 77.0%")
+    assert [shown["image"][40, x].tolist() for x in (16, 24)] == [[18, 237, 0], [255, 0, 0]]
+    assert "red: 96.0%" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"none\.png does not exist"):
+        darknet.performDetect("none.png", 0.25, *model)
+
+    other = write_fixed(tmp_path, [(8, 8)], [[9, 9, -9]])
+    model = other, other.with_suffix(".weights"), data_file(other, 2)
+    assert [one[0] for one in darknet.performDetect(image, 0.25, *model, showImage=False)] == ["a"]
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_hank_ais_network_is_the_whole_result_of_load_network_and_can_skip_classes(detector_cfg, floats):
+    net = loaded(detector_cfg)
+    image = image_of(scene({(1, 2): "red", (3, 0): "blue"}), floats)
+
+    def labels():
+        return sorted(one[0] for one in darknet.detect_image(net, ["red", "green", "blue"], image))
+
+    places = [darknet.c_int() for _ in range(3)]
+    assert darknet.network_dimensions(net, *places) == tuple(place.value for place in places) == (64, 64, 3)
+    darknet.add_skipped_class(net, 0)
+    darknet.add_skipped_class(net, 2)
+    assert labels() == []
+    darknet.del_skipped_class(net, 2)
+    assert labels() == ["blue"]
+    darknet.clear_skipped_classes(net)
+    assert labels() == ["blue", "red"]
+    darknet.predict_image(net, image)
+    assert candidates(net, 64, 64)[1] == 2
+    darknet.free_network_ptr(net)
+
+
+def test_the_log_goes_to_a_file_and_says_more_when_verbose(tmp_path, capsys, request):
+    logger = logging.getLogger("darkserve")
+    request.addfinalizer(partial(logger.setLevel, logger.level))
+    darknet.set_output_stream(bytes(tmp_path / "log"))
+    for verbose in True, False:
+        darknet.set_verbose(verbose)
+        logger.info("verbose is %s", verbose)
+    darknet.set_output_stream(None)
+    logger.warning("after the end")
+    assert (tmp_path / "log").read_text() == "verbose is True\n"
+    darknet.show_version_info()
+    assert darknet.version_short().decode() == VERSION == capsys.readouterr().out.split()[1]
+
+
+@pytest.mark.parametrize("floats", [False, True])
+def test_a_letterbox_keeps_the_boxes_square(detector_cfg, floats):
+    net, names, _ = loaded(detector_cfg)
+    image = image_of(scene({(1, 2): "red"})[16:48], floats)
+    assert [one[2] for one in darknet.detect_image(net, names, image, letterbox=True)] == [(24, 24, 16, 16)]
+
+
+def test_an_image_from_a_c_array_and_a_grey_one_from_a_file(detector_cfg, tmp_path):
+    names = {}
+    exec("from darkserve.compat.darknet import *", names)
+    net, labels, _ = loaded(detector_cfg)
+    data = names["c_array"](names["c_float"], (scene({(1, 2): "red"}).transpose(2, 0, 1) / 255).ravel())
+    assert darknet.detect_image(net, labels, darknet.IMAGE(64, 64, 3, data))[0][2] == RED_BOX
+    Image.fromarray(scene()).save(tmp_path / "a.png")
+    assert darknet.load_image(tmp_path / "a.png", 0, 0, 1).c == 1
+
+
+def test_the_fast_nms_goes_by_how_much_of_a_box_a_lower_one_covers():
+    large, inside, beside = ("a", 0.1, (50, 50, 99, 99)), ("b", 0.9, (20, 20, 9, 9)), ("c", 0.5, (100, 20, 9, 9))
+    assert darknet.non_max_suppression_fast([inside, large, beside], 0.6) == [large, beside]
+    assert darknet.non_max_suppression_fast([inside, large, beside], 0.4) == [large]
+    assert darknet.non_max_suppression_fast([], 0.5) == []

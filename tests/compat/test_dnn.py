@@ -36,7 +36,7 @@ def write_head(folder, kind, anchors, entries, **keys):
         + section("convolutional", filters=bias.size, size=16, stride=16, activation="linear")
         + section(kind, anchors=",".join(map(str, np.ravel(anchors))), classes=2, num=len(anchors), **keys)
     )
-    return write_model(folder, kind, cfg, [bias, np.zeros((bias.size, 3, 16, 16))])
+    return write_model(folder, kind, cfg, [bias, np.full((bias.size, 3, 16, 16), 1e-20)])
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_the_outputs_have_opencvs_names_and_numbers(name, numbers, names):
 def test_forward_gives_the_outputs_in_the_order_asked(tmp_path):
     head = section("convolutional", filters=6, size=2, stride=2) + section("yolo", anchors="1,1", classes=1)
     cfg = section("net", width=8, height=8, channels=1) + head + section("route", layers=0) + head
-    net = read(write_model(tmp_path, "two", cfg, [np.zeros(6 + 24 + 6 + 144)]))
+    net = read(write_model(tmp_path, "two", cfg, [np.full(6 + 24 + 6 + 144, 1e-20)]))
     net.setInput(np.zeros((1, 1, 8, 8), np.float32))
     assert [len(rows) for rows in net.forward(["yolo_4", "yolo_1"])] == [4, 16]
     assert (len(net.forward("yolo_1")), len(net.forward())) == (16, 4)

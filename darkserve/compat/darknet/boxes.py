@@ -46,7 +46,8 @@ def detections_of(rows: np.ndarray) -> list[DETECTION]:
 
 def do_nms_sort(dets: list[DETECTION], total: int, classes: int, thresh: float) -> None:
     """Within each class, zero the score of a box that a better one overlaps by more than `thresh`."""
-    if some := _first(dets, total, classes):
+    some = _first(dets, total, classes)
+    if some:
         scores = np.array([one.prob[:classes] for one in some], np.float32)
         for row, class_id in zip(*suppressed(_boxes(some), scores, thresh), strict=True):
             some[row].prob[class_id] = 0.0
@@ -55,10 +56,28 @@ def do_nms_sort(dets: list[DETECTION], total: int, classes: int, thresh: float) 
 
 def do_nms_obj(dets: list[DETECTION], total: int, classes: int, thresh: float) -> None:
     """Sort by objectness, and zero all the scores of a box that an earlier one overlaps by more than `thresh`."""
-    if some := sorted(_first(dets, total, classes), key=lambda one: -one.objectness):
+    some = sorted(_first(dets, total, classes), key=lambda one: -one.objectness)
+    if some:
         for row in suppressed(_boxes(some), np.array([[one.objectness] for one in some]), thresh)[0]:
-            some[row].objectness, some[row].prob[:classes] = 0.0, [0.0] * classes
+            some[row].objectness = 0.0
+            some[row].prob[:classes] = [0.0] * classes
         dets[:total] = some
+
+
+def non_max_suppression_fast(detections: Sequence[Any], overlap_thresh: float) -> list[Any]:
+    """From the bottom of the image up, keep each box of which no kept one covers more than `overlap_thresh`.
+
+    Classes and scores play no part. Each detection ends with its box.
+    """
+    boxes = np.array([detection[-1] for detection in detections], float).reshape(-1, 4)
+    starts = boxes[:, :2] - boxes[:, 2:] / 2
+    stops = boxes[:, :2] + boxes[:, 2:] / 2 + 1  # the last pixel counts too
+    kept: list[int] = []
+    for row in np.argsort(stops[:, 1], kind="stable")[::-1].tolist():
+        shared = (np.minimum(stops[kept], stops[row]) - np.maximum(starts[kept], starts[row])).clip(0).prod(axis=1)
+        if not (shared > overlap_thresh * (stops[row] - starts[row]).prod()).any():
+            kept.append(row)
+    return [detections[row] for row in kept]
 
 
 def remove_negatives(detections: list[DETECTION], class_names: Sequence[Any], num: int) -> list[Prediction]:
@@ -74,9 +93,9 @@ def remove_negatives(detections: list[DETECTION], class_names: Sequence[Any], nu
 def remove_negatives_faster(detections: list[DETECTION], class_names: Sequence[Any], num: int) -> list[Prediction]:
     """The same for each box's best class alone."""
     return [
-        (class_names[best], one.prob[best], _box(one))
+        (class_names[one.best_class_idx], one.prob[one.best_class_idx], _box(one))
         for one in _first(detections, num, len(class_names))
-        if (best := one.best_class_idx) >= 0 and one.prob[best] > 0
+        if one.best_class_idx >= 0 and one.prob[one.best_class_idx] > 0
     ]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ class IMAGE:
     """It keeps 8-bit pixels until `data` is asked for, since those take the engines' fast path."""
 
     def __init__(self, w: int, h: int, c: int, data: Any = None) -> None:
-        self.w, self.h, self.c = w, h, c
+        self.w = w
+        self.h = h
+        self.c = c
         self._data = data
         self._pixels: np.ndarray | None = None  # (h, w, c) uint8, in place of `_data`; never written to
 
@@ -38,7 +41,8 @@ class IMAGE:
 
     @data.setter
     def data(self, data: Any) -> None:
-        self._data, self._pixels = data, None
+        self._data = data
+        self._pixels = None
 
 
 def floats_at(data: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -55,7 +59,8 @@ def floats_at(data: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def pixels_of(image: IMAGE) -> np.ndarray:
     """(h, w, c) from 0 to 255, as uint8 or float32. Later changes to the image do not reach them."""
-    if (pixels := _checked(image)._pixels) is not None:
+    pixels = _checked(image)._pixels
+    if pixels is not None:
         return pixels
     return floats_at(image.data, _shape(image.w, image.h, image.c)).transpose(1, 2, 0) * 255
 
@@ -73,9 +78,9 @@ def make_image(w: int, h: int, c: int) -> IMAGE:
     return _of_pixels(np.broadcast_to(np.uint8(0), (shape.height, shape.width, shape.channels)))
 
 
-def load_image(filename: AnyPath, w: int = 0, h: int = 0) -> IMAGE:
-    """A file's RGB pixels, stretched to `w` x `h` unless either is 0."""
-    pixels = decode(as_path(filename))
+def load_image(filename: AnyPath, w: int = 0, h: int = 0, channels: int = 0) -> IMAGE:
+    """A file's pixels, in RGB unless `channels` says otherwise, stretched to `w` x `h` unless either is 0."""
+    pixels = decode(as_path(filename), channels or 3)
     return _of_planes(resized(pixels, w, h, letterbox=False)) if w and h else _of_pixels(pixels)
 
 
@@ -83,6 +88,11 @@ def array_to_image(arr: np.ndarray) -> tuple[IMAGE, np.ndarray]:
     """An image of (h, w, c) values from 0 to 255, and the flat array that holds its floats."""
     planes = np.ascontiguousarray(np.atleast_3d(arr).transpose(2, 0, 1), np.float32) / 255
     return _of_planes(planes), planes.reshape(-1)
+
+
+def c_array(ctype: Any, values: Sequence[Any]) -> Any:
+    """A ctypes array, such as the `data` of an IMAGE."""
+    return (ctype * len(values))(*values)
 
 
 def copy_image_from_bytes(image: IMAGE, data: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from darkserve.compat.darknet.boxes import DETECTION, DETNUMPAIR, detections_of
 from darkserve.compat.darknet.images import IMAGE, floats_at, pixels_of, resized
-from darkserve.compat.rows import OBJECTNESS, head_rows
+from darkserve.compat.rows import OBJECTNESS, SCORES, head_rows
 from darkserve.engines.choose import choose_device
 from darkserve.engines.postprocess import to_image
 from darkserve.errors import DarkserveError, ImageError, ModelError, OptionError
@@ -38,6 +38,7 @@ class Network:
         self.batch = batch
         self.runner = runner_of_graph(graph, model_name(as_path(cfg)), device=_device())
         self.model = Model(self.runner)
+        self.skipped_classes: set[int] = set()
         self.outputs: Callable[[], list[np.ndarray]] | None = None
 
     def __repr__(self) -> str:
@@ -45,7 +46,8 @@ class Network:
 
     def take(self, image: IMAGE, letterbox: bool) -> np.ndarray:
         """Makes the image the last prediction, which is worked out only when `outputs` is called. Gives its pixels."""
-        pixels, channels = pixels_of(image), self.runner.channels
+        pixels = pixels_of(image)
+        channels = self.runner.channels
         if pixels.shape[2] < channels:
             raise ImageError(f"The network takes {channels} channels, and the image has {pixels.shape[2]}")
         pixels = pixels[..., :channels]  # as in Darknet, a grey network reads the first plane
@@ -70,13 +72,15 @@ class Network:
         self, index: int, w: int, h: int, thresh: float, hier: float, map: Any, relative: int, letter: int
     ) -> list[DETECTION]:
         self.runner.require("detect")
-        graph, size = self.runner.graph, (parse_count("w", w), parse_count("h", h))
+        graph = self.runner.graph
+        size = parse_count("w", w), parse_count("h", h)
         assert graph.detector
         if map:
             raise OptionError("map must be None. For a WordTree's map, use darkserve.load(..., class_map=FILE)")
         heads = zip(graph.detector.heads, self.last(), strict=True)
         rows = np.concatenate([head_rows(graph, head, output[index], thresh, hier) for head, output in heads])
         rows = rows[rows[:, OBJECTNESS] > thresh]
+        rows[:, SCORES][:, list(self.skipped_classes)] = 0
         if letter:
             rows[:, :4] = to_image(rows[:, :4], letterboxed(size, self.runner.input_size), graph)
         if not relative:
@@ -94,7 +98,10 @@ def _device() -> str:
     return "cpu" if _gpu_index < 0 or choose_device("auto") == "cpu" else f"cuda:{_gpu_index}"
 
 
-def checked(net: Network) -> Network:
+def checked(net: Any) -> Network:
+    """hank-ai's `load_network` gives the network alone, so its programs pass on the whole of our tuple."""
+    if isinstance(net, tuple) and net:
+        net = net[0]
     if not isinstance(net, Network):
         raise OptionError(f"This takes a network, from load_network or load_net_custom, not a {type(net).__name__}")
     return net
@@ -120,7 +127,8 @@ def load_net_custom(cfg: AnyPath, weights: AnyPath, clear: int = 0, batch: int =
 
 
 def free_network_ptr(net: Network) -> None:
-    checked(net).model.close()
+    net = checked(net)
+    net.model.close()
     net.outputs = None
 
 
@@ -132,20 +140,53 @@ def network_height(net: Network) -> int:
     return checked(net).model.input_size[1]
 
 
+def network_dimensions(net: Network, *places: Any) -> tuple[int, int, int]:
+    """Width, height and channels. They are also stored at the three `places`, if those are given."""
+    dimensions = network_width(net), network_height(net), checked(net).runner.channels
+    for place, value in zip(places, dimensions, strict=False):
+        _store(place, value)
+    return dimensions
+
+
+def add_skipped_class(net: Network, class_id: int) -> None:
+    """Leave this class out of the detections."""
+    net = checked(net)
+    classes = len(net.runner.labels.names)
+    if parse_count("class_id", class_id, least=0) >= classes:
+        raise OptionError(f"There is no class {class_id}, since the network has {classes} classes")
+    net.skipped_classes.add(int(class_id))
+
+
+def del_skipped_class(net: Network, class_id: int) -> None:
+    checked(net).skipped_classes.discard(class_id)
+
+
+def clear_skipped_classes(net: Network) -> None:
+    checked(net).skipped_classes.clear()
+
+
+def reset_rnn(net: Network) -> None:
+    """No network that loads has a state to reset."""
+    checked(net)
+
+
 def predict_image(net: Network, image: IMAGE) -> Any:
     """Run the image, stretched. Gives a classifier's scores; for a detector, call `get_network_boxes` next."""
-    checked(net).take(image, letterbox=False)
+    net = checked(net)
+    net.take(image, letterbox=False)
     return net.last_layer()
 
 
 def predict_image_letterbox(net: Network, image: IMAGE) -> Any:
-    checked(net).take(image, letterbox=True)
+    net = checked(net)
+    net.take(image, letterbox=True)
     return net.last_layer()
 
 
 def network_predict(net: Network, data: Any) -> Any:
     """Run a batch of planes that have the network's size."""
-    checked(net).take_planes(data, net.batch)
+    net = checked(net)
+    net.take_planes(data, net.batch)
     return net.last_layer()
 
 
@@ -155,8 +196,13 @@ def get_network_boxes(
     """The last prediction's candidates, for an image of `w` x `h`. Their count is stored at the pointer `num`."""
     dets = checked(net).boxes(0, w, h, thresh, hier, map, relative, letter)
     if num is not None:
-        ctypes.memmove(ctypes.POINTER(ctypes.c_int).from_param(num), bytes(ctypes.c_int(len(dets))), 4)
+        _store(num, len(dets))
     return dets
+
+
+def _store(place: Any, value: int) -> None:
+    """As C does with an argument of the type `int *`."""
+    ctypes.memmove(ctypes.POINTER(ctypes.c_int).from_param(place), bytes(ctypes.c_int(value)), 4)
 
 
 def network_predict_batch(
@@ -172,6 +218,7 @@ def network_predict_batch(
     letter: int,
 ) -> list[DETNUMPAIR]:
     """`image.data` holds `batch_size` images of the network's size, whatever `image.w` and `image.h` say."""
-    checked(net).take_planes(getattr(image, "data", None), parse_count("batch_size", batch_size))
+    net = checked(net)
+    net.take_planes(getattr(image, "data", None), parse_count("batch_size", batch_size))
     found = [net.boxes(index, w, h, thresh, hier, map, relative, letter) for index in range(batch_size)]
     return [DETNUMPAIR(len(dets), dets) for dets in found]

@@ -38,7 +38,8 @@ def draw_boxes(detections: Iterable[Prediction], image: np.ndarray, colors: Colo
 
     for label, confidence, box in detections:
         x1, y1, x2, y2 = bbox2points(box)
-        colour, caption = colors[label], f"{label} [{float(confidence):.2f}]"
+        colour = colors[label]
+        caption = f"{label} [{float(confidence):.2f}]"
         cv2.rectangle(image, (x1, y1), (x2, y2), colour)
         cv2.putText(image, caption, (x1, y1 - 5), cv2.FONT_HERSHEY_SIMPLEX, 0.5, colour, thickness=2)
     return image
