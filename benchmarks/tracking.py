@@ -93,6 +93,7 @@ def compare(folder, name):
         "every frame": [frames],
         "half dropped at random": [frames[np.random.default_rng(s).random(len(frames)) < 0.5] for s in range(5)],
         "5 frames a second": [frames[start::5] for start in range(5)],
+        "2 frames a second": [frames[start::12] for start in range(12)],
     }
     scores = {}
     for case, runs in cases.items():

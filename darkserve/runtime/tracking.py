@@ -1,4 +1,4 @@
-"""ByteTrack (Zhang et al., 2022) on the frames' times.
+"""ByteTrack (Zhang et al., 2022) on the frames' times, with a last match by distance for low frame rates.
 
 Boxes over the user's threshold are matched with tracks, or start one. Boxes under it only keep tracks alive.
 
@@ -6,9 +6,13 @@ This is plain Python over the few pairs that overlap. NumPy on all pairs lets go
 which costs more than the arithmetic once each camera has a thread.
 """
 
+import math
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
+from operator import itemgetter
+from typing import Final
 
 import numpy as np
 
@@ -19,18 +23,36 @@ LOW_SCORE = 0.1
 LOST_SECONDS = 1.0  # a track that goes unseen for longer ends,
 LOST_FRAMES = 2  # but at a low frame rate it may still miss this many frames
 
-# The least IoU of a match. A box of another class must be the same object under a new label, not its neighbour.
-_LEAST_IOU, _LEAST_LOW_IOU, _LEAST_OTHER_CLASS_IOU = 0.2, 0.5, 0.7
+# The least IoU of a match.
+_LEAST_IOU = 0.2
+_LEAST_LOW_IOU = 0.5
 _LEAST_FIRST_IOU = 0.05  # a track that was seen once has no velocity yet
+# Boxes of two classes that overlap this much are one object. A rider and a bicycle overlap less.
+_SAME_OBJECT_IOU = 0.7
 _OTHER_CLASS_WEIGHT = 0.5
+# A box is tried last for a track if its score is outside these multiples of the track's. So a weak duplicate takes no
+# strong box's id, and gives it none.
+_LEAST_SCORE_RATIO = 0.65
+_MOST_SCORE_RATIO = 1.75
+_SCORE_SMOOTHING = 0.2
+
+# How far a box may lie from where its track should be, in units of the track's width and height.
+_REACH_A_SECOND = 4.0  # a brisk walk
+_LEAST_FIRST_REACH = 1.5
+_MOST_REACH = 4.0
+_MOST_GROWTH = 1.3  # of the longer side, in such a match
 
 # A constant-velocity Kalman filter, in seconds and in units of the measurement's variance. The four coordinates then
 # share one 2x2 covariance. The process noise is a tenth of the paper's, so a hidden track holds its course.
-_POSITION_NOISE, _VELOCITY_NOISE = 3.0, 40.0
+_POSITION_NOISE = 3.0
+_VELOCITY_NOISE = 40.0
 _FIRST_COVARIANCE = 4.0, 0.0, 1400.0  # position's variance, the covariance, velocity's variance
 
 _Corners = tuple[float, float, float, float]
-_Box = tuple[float, float, float, float, int, int]  # the corners, the class and the row
+_Box = tuple[float, float, float, float, int, float, int]  # the corners, the class, the score and the row
+_CLASS: Final = 4
+_SCORE: Final = 5
+_ROW: Final = 6
 
 
 def with_low_scores(options: DetectOptions) -> DetectOptions:
@@ -40,19 +62,39 @@ def with_low_scores(options: DetectOptions) -> DetectOptions:
 
 
 class _Track:
-    __slots__ = ("class_id", "confirmed", "corners", "covariance", "id", "misses", "unseen", "velocity")
+    __slots__ = (
+        "class_id",
+        "confirmed",
+        "corners",
+        "covariance",
+        "id",
+        "last",
+        "misses",
+        "score",
+        "unseen",
+        "velocity",
+    )
 
     def __init__(self, id: int, box: _Box) -> None:
-        self.id, self.class_id, self.confirmed = id, box[4], False
+        self.id = id
+        self.class_id = box[_CLASS]
+        self.score = box[_SCORE]  # a running mean
+        self.confirmed = False  # it has been seen twice
+        self.last = box
         self.corners: _Corners = box[:4]
         self.velocity: _Corners = (0, 0, 0, 0)
         self.covariance = _FIRST_COVARIANCE
-        self.misses, self.unseen = 0, 0.0  # frames and seconds since it was seen, this frame included
+        self.misses = 0  # frames since it was seen, this one included
+        self.unseen = 0.0  # seconds
 
     def predict(self, step: float) -> None:
-        (x1, y1, x2, y2), (u1, v1, u2, v2), (position, both, velocity) = self.corners, self.velocity, self.covariance
+        x1, y1, x2, y2 = self.corners
+        u1, v1, u2, v2 = self.velocity
+        position, both, velocity = self.covariance
         if self.misses:  # a box shrinks as its object is hidden, and would vanish
-            u1, v1, u2, v2 = self.velocity = ((u1 + u2) / 2, (v1 + v2) / 2) * 2
+            u1 = u2 = (u1 + u2) / 2
+            v1 = v2 = (v1 + v2) / 2
+            self.velocity = u1, v1, u2, v2
         self.corners = x1 + step * u1, y1 + step * v1, x2 + step * u2, y2 + step * v2
         drift = _VELOCITY_NOISE * step
         position += step * (_POSITION_NOISE + 2 * both + step * (velocity + drift / 3))
@@ -61,89 +103,194 @@ class _Track:
         self.unseen += step
 
     def correct(self, box: _Box) -> None:
-        (x1, y1, x2, y2), (u1, v1, u2, v2), (position, both, velocity) = self.corners, self.velocity, self.covariance
-        dx1, dy1, dx2, dy2 = box[0] - x1, box[1] - y1, box[2] - x2, box[3] - y2
-        gain, push = position / (position + 1), both / (position + 1)
+        x1, y1, x2, y2 = self.corners
+        u1, v1, u2, v2 = self.velocity
+        position, both, velocity = self.covariance
+        dx1 = box[0] - x1
+        dy1 = box[1] - y1
+        dx2 = box[2] - x2
+        dy2 = box[3] - y2
+        gain = position / (position + 1)
+        push = both / (position + 1)
         self.corners = x1 + gain * dx1, y1 + gain * dy1, x2 + gain * dx2, y2 + gain * dy2
         self.velocity = u1 + push * dx1, v1 + push * dy1, u2 + push * dx2, v2 + push * dy2
         self.covariance = gain, push, velocity - push * both
-        self.class_id, self.confirmed, self.misses, self.unseen = box[4], True, 0, 0.0
+        self._see(box)
+
+    def jump(self, box: _Box) -> None:
+        """To a box far from the prediction. The filter would take several frames to follow, so it starts anew."""
+        x, y = _centre(box)
+        last_x, last_y = _centre(self.last)
+        self.corners = box[:4]
+        if self.unseen:
+            self.velocity = ((x - last_x) / self.unseen, (y - last_y) / self.unseen) * 2
+        self.covariance = _FIRST_COVARIANCE
+        self._see(box)
+
+    def scores_unlike(self, box: _Box) -> bool:
+        return not _LEAST_SCORE_RATIO * self.score <= box[_SCORE] <= _MOST_SCORE_RATIO * self.score
+
+    def _see(self, box: _Box) -> None:
+        self.class_id = box[_CLASS]
+        self.score += _SCORE_SMOOTHING * (box[_SCORE] - self.score)
+        self.confirmed = True
+        self.last = box
+        self.misses = 0
+        self.unseen = 0.0
 
 
 class Tracker:
     """Follows the objects of one source."""
 
     def __init__(self, options: DetectOptions) -> None:
-        self._options, self._ids, self._last_seconds = options, count(1), 0.0
+        self._options = options
+        self._ids = count(1)
+        self._last_seconds = 0.0
         self._tracks: list[_Track] = []
 
     def update(self, found: Detections, seconds: float) -> Detections:
-        """From what `with_low_scores` found in the next frame, the rows that the options ask for, with track ids."""
-        passing = int(np.count_nonzero(found.scores > self._options.threshold))
-        high = min(passing, self._options.max_detections)
-        truncated = passing > high or (found.truncated and passing == len(found))
-        self._predict(seconds)
-        ids = np.array(self._associate(found, high), np.int64)
-        return replace(found if high == len(found) else found[:high], track_ids=ids, truncated=truncated)
+        """From what `with_low_scores` found in the next frame, the objects that the options ask for, with track ids."""
+        step = max(0.0, float(seconds) - self._last_seconds)
+        self._last_seconds = float(seconds)
+        self._predict(step)
 
-    def _predict(self, seconds: float) -> None:
-        step, self._last_seconds = max(0.0, float(seconds) - self._last_seconds), float(seconds)  # clocks jump back
+        rows_passing = int(np.count_nonzero(found.scores > self._options.threshold))
+        boxes = _without_second_labels(_boxes_of(found))
+        passing = bisect_left(boxes, rows_passing, key=itemgetter(_ROW))
+        high = boxes[: min(passing, self._options.max_detections)]
+        ids = self._associate(high, boxes[len(high) :], step)
+
+        rows = [box[_ROW] for box in high]
+        truncated = passing > len(high) or (found.truncated and rows_passing == len(found))
+        track_ids = np.array([ids[row] for row in rows], np.int64)
+        if len(rows) < len(found):
+            found = found[np.array(rows, np.intp)]
+        return replace(found, track_ids=track_ids, truncated=truncated)
+
+    def _predict(self, step: float) -> None:
         self._tracks = [
             track for track in self._tracks if track.misses <= LOST_FRAMES or track.unseen + step <= LOST_SECONDS
         ]
         for track in self._tracks:
             track.predict(step)
 
-    def _associate(self, found: Detections, high: int) -> list[int]:
-        """The ids of the first `high` boxes."""
-        boxes = _boxes_of(found.boxes[:high], found.class_ids[:high])
-        ids = _match(self._tracks, boxes, low=False)
+    def _associate(self, high: list[_Box], low: list[_Box], step: float) -> dict[int, int]:
+        """The id of each high box, by its row."""
+        ids = _match_by_overlap(self._tracks, high, low=False)
         # A low score is too weak to bring a lost track back.
-        if high < len(found) and (missed := [track for track in self._tracks if track.misses == 1]):
-            _match(missed, _boxes_of(found.boxes[high:], found.class_ids[high:]), low=True)
-        for row, box in enumerate(boxes):
-            if not ids[row]:
-                ids[row] = next(self._ids)
-                self._tracks.append(_Track(ids[row], box))
+        _match_by_overlap([track for track in self._tracks if track.misses == 1], low, low=True)
+        unmatched = [box for box in high if box[_ROW] not in ids]
+        if unmatched:
+            ids |= _match_by_distance(self._tracks, unmatched, step)
+        for box in unmatched:
+            if box[_ROW] not in ids:
+                ids[box[_ROW]] = next(self._ids)
+                self._tracks.append(_Track(ids[box[_ROW]], box))
         return ids
 
 
-def _boxes_of(corners: np.ndarray, class_ids: np.ndarray) -> list[_Box]:
-    boxes = []
-    for (x1, y1, x2, y2), class_id, row in zip(corners.tolist(), class_ids.tolist(), count()):
-        if x2 < x1 or y2 < y1:  # YOLOv1's sizes can be negative
-            x1, y1, x2, y2 = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
-        boxes.append((x1, y1, x2, y2, class_id, row))
-    return boxes
+class _BoxIndex:
+    """Finds the boxes that overlap another, without trying them all."""
 
+    def __init__(self, boxes: Iterable[_Box]) -> None:
+        self._by_left = sorted(box for box in boxes if box[0] < box[2] and box[1] < box[3])
+        self._lefts = [box[0] for box in self._by_left]
+        self._widest = max([box[2] - box[0] for box in self._by_left], default=0)
 
-def _match(tracks: list[_Track], boxes: list[_Box], low: bool) -> list[int]:
-    """Corrects the tracks that find a box. Gives each box's track id, or 0."""
-    ids = [0] * len(boxes)
-    for _, _, index, row in sorted(_candidates(tracks, boxes, low)):
-        if not ids[row] and (track := tracks[index]).misses:
-            track.correct(boxes[row])
-            ids[row] = track.id
-    return ids
-
-
-def _candidates(tracks: list[_Track], boxes: list[_Box], low: bool) -> list[tuple[bool, float, int, int]]:
-    """For each pair that may match: whether the track was seen only once, the cost, its index and the box's row."""
-    by_left = sorted(box for box in boxes if box[0] < box[2] and box[1] < box[3])
-    lefts, widest = [box[0] for box in by_left], max([box[2] - box[0] for box in by_left], default=0)
-    pairs = []
-    for index, track in enumerate(tracks):
-        x1, y1, x2, y2 = track.corners
+    def overlapping(self, corners: _Corners) -> list[tuple[float, _Box]]:
+        """Each with its IoU."""
+        x1, y1, x2, y2 = corners
         if not (x1 < x2 and y1 < y2):
-            continue
-        least = _LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU
-        area, near = (x2 - x1) * (y2 - y1), by_left[bisect_left(lefts, x1 - widest) : bisect_left(lefts, x2)]
-        for left, top, right, bottom, class_id, row in near:
+            return []
+        area = (x2 - x1) * (y2 - y1)
+        found = []
+        for box in self._by_left[bisect_left(self._lefts, x1 - self._widest) : bisect_left(self._lefts, x2)]:
+            left, top, right, bottom, _, _, _ = box
             if bottom <= y1 or y2 <= top or right <= x1:
                 continue
             width = (right if right < x2 else x2) - (left if left > x1 else x1)  # calls of min and max are slow
             common = width * ((bottom if bottom < y2 else y2) - (top if top > y1 else y1))
-            iou, same_class = common / ((right - left) * (bottom - top) + area - common), class_id == track.class_id
-            if iou >= (least if same_class else _LEAST_OTHER_CLASS_IOU):
-                pairs.append((not track.confirmed, -iou if same_class else -_OTHER_CLASS_WEIGHT * iou, index, row))
-    return pairs
+            found.append((common / ((right - left) * (bottom - top) + area - common), box))
+        return found
+
+
+def _boxes_of(found: Detections) -> list[_Box]:
+    boxes = []
+    columns = found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist()
+    for (x1, y1, x2, y2), class_id, score, row in zip(*columns, count()):
+        if x2 < x1 or y2 < y1:  # YOLOv1's sizes can be negative
+            boxes.append((min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2), class_id, score, row))
+        else:
+            boxes.append((x1, y1, x2, y2, class_id, score, row))
+    return boxes
+
+
+def _without_second_labels(boxes: list[_Box]) -> list[_Box]:
+    """Of a car that is also a truck, only the better box stays. `boxes` are best first."""
+    if len({box[_CLASS] for box in boxes}) < 2:
+        return boxes
+    index = _BoxIndex(boxes)
+    dropped: set[int] = set()
+    for box in boxes:
+        if box[_ROW] in dropped:
+            continue
+        for iou, other in index.overlapping(box[:4]):
+            if iou >= _SAME_OBJECT_IOU and other[_ROW] > box[_ROW] and other[_CLASS] != box[_CLASS]:
+                dropped.add(other[_ROW])
+    return [box for box in boxes if box[_ROW] not in dropped]
+
+
+def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], low: bool) -> dict[int, int]:
+    """Corrects the tracks that find a box, and gives their ids by the boxes' rows."""
+    if not tracks or not boxes:
+        return {}
+    index = _BoxIndex(boxes)
+    pairs = []
+    for number, track in enumerate(tracks):
+        least = _LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU
+        for iou, box in index.overlapping(track.corners):
+            same_class = box[_CLASS] == track.class_id
+            if iou >= (least if same_class else _SAME_OBJECT_IOU):
+                cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
+                pairs.append((track.scores_unlike(box), not track.confirmed, cost, number, box))
+    ids = {}
+    for _, _, _, number, box in sorted(pairs):
+        track = tracks[number]
+        if track.misses and box[_ROW] not in ids:
+            track.correct(box)
+            ids[box[_ROW]] = track.id
+    return ids
+
+
+def _match_by_distance(tracks: list[_Track], boxes: list[_Box], step: float) -> dict[int, int]:
+    """As `_match_by_overlap`, for objects that move more than their own size from one frame to the next."""
+    pairs = []
+    for number, track in enumerate(tracks):
+        width, height = _size(track.last)
+        if not (0 < track.misses <= LOST_FRAMES and width > 0 and height > 0):
+            continue
+        reach = min(_REACH_A_SECOND * step, _MOST_REACH)
+        if not track.confirmed:
+            reach = max(reach, _LEAST_FIRST_REACH)
+        expected_x, expected_y = _centre(track.corners)
+        for box in boxes:
+            x, y = _centre(box)
+            distance = math.hypot((x - expected_x) / width, (y - expected_y) / height)
+            growth = max(_size(box)) / max(width, height)
+            if distance <= reach and box[_CLASS] == track.class_id and 1 / _MOST_GROWTH <= growth <= _MOST_GROWTH:
+                pairs.append((track.scores_unlike(box), track.misses, distance, number, box))
+    ids = {}
+    for _, _, _, number, box in sorted(pairs):
+        track = tracks[number]
+        if track.misses and box[_ROW] not in ids:
+            track.jump(box)
+            ids[box[_ROW]] = track.id
+    return ids
+
+
+def _centre(box: _Corners | _Box) -> tuple[float, float]:
+    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+
+
+def _size(box: _Box) -> tuple[float, float]:
+    return box[2] - box[0], box[3] - box[1]

@@ -81,8 +81,40 @@ def test_a_new_label_keeps_the_id_and_a_neighbour_of_another_class_does_not():
     assert ids([[(0, 0.9, 2)], [(0, 0.9, 2)], [(1, 0.9, 7)], [(20, 0.9, 0)]]) == [[1], [1], [1], [2]]
 
 
-def test_two_labels_of_one_box_each_keep_their_id():
-    assert ids([[(0, 0.9, 2), (0, 0.5, 7)], [(1, 0.9, 7), (1, 0.5, 2)]]) == [[1, 2], [2, 1]]
+def test_a_box_with_two_labels_is_one_object_with_the_better_one():
+    tracker = Tracker(DetectOptions())
+    frames = [[(0, 0.9, 2), (3, 0.5, 7)], [(1, 0.9, 7), (1, 0.5, 2), (15, 0.4, 0)], [(2, 0.6, 2), (2, 0.2, 7)]]
+    tracked = [tracker.update(found(*rows), k / 30) for k, rows in enumerate(frames)]
+    assert [each.track_ids.tolist() for each in tracked] == [[1], [1, 2], [1]]
+    assert [each.class_ids.tolist() for each in tracked] == [[2], [7, 0], [2]]
+
+
+def test_a_second_label_takes_no_place_of_max_detections():
+    tracked = Tracker(DetectOptions(max_detections=2)).update(found((0, 0.9, 2), (0, 0.8, 7), (500, 0.7, 2)), 0)
+    assert (tracked.boxes[:, 0].tolist(), tracked.truncated) == ([0, 500], False)
+
+
+@pytest.mark.parametrize("class_id", [0, 7])
+def test_a_weak_duplicate_that_fits_better_does_not_take_the_id(class_id):
+    """Nor later, once it has a track of its own and the two boxes change places."""
+    frames = [[(0,)]] * 3 + [[(16,), (0, 0.3, class_id)], [(0,), (16, 0.3, class_id)]] * 3
+    assert [row[0] for row in ids(frames)] == [1] * 9
+
+
+@pytest.mark.parametrize(("rate", "step"), [(0.5, 150), (1, 120), (2, 46), (2, 75), (5, 50), (30, 50)])
+def test_objects_that_move_more_than_their_width_keep_their_ids(rate, step):
+    frames = [[(step * k,), (3000 - step * k,)] for k in range(8)]
+    frames[4] = []
+    assert ids(frames, np.arange(8) / rate) == [[1, 2]] * 4 + [[]] + [[1, 2]] * 3
+
+
+def test_at_a_low_frame_rate_an_object_may_start_and_stop():
+    assert ids([[(x,)] for x in (0, 0, 0, 60, 120, 180, 180, 180)], np.arange(8) / 2) == [[1]] * 8
+
+
+@pytest.mark.parametrize(("rate", "newcomer"), [(2, (200,)), (2, (50, 0.9, 7)), (30, (50,))])
+def test_a_box_too_far_away_or_of_another_class_is_another_object(rate, newcomer):
+    assert ids([[(0,)], [(0,)], [newcomer]], np.arange(3) / rate)[-1] == [2]
 
 
 def test_boxes_with_no_area_or_no_number_disturb_no_other():
