@@ -80,7 +80,7 @@ def prepare(
         return Subject(files.name, network.graph, pixels, None)
     if not isinstance(outline.stored.definition, Cfg):
         raise ModelError(f"Seeded weights are for a cfg, and {files.path} has none")
-    seeded = seeded_weights(outline.stored.definition, size=outline.size)
+    seeded = seeded_weights(outline.stored.definition, size=outline.spec.size)
     if network.graph.detector:
         floats = "fp16" if precision == "int8" else precision
         with closing(runner_of_graph(seeded.network().graph, files.name, device=device, precision=floats)) as runner:

@@ -15,8 +15,9 @@ from darkserve.formats.darknet.network import with_class_map
 from darkserve.formats.labels import Names, choose_names, labels_of
 from darkserve.formats.locate import AnyPath, ModelFiles, as_path, format_of, locate
 from darkserve.formats.network import Network, Size, Weights
-from darkserve.formats.readers import Definition, StoredModel, build, read_stored, read_weights
+from darkserve.formats.readers import StoredModel, read_stored, read_weights
 from darkserve.formats.settings import Settings
+from darkserve.formats.spec import NetworkSpec
 from darkserve.graph.graph import Graph
 from darkserve.options import DetectOptions, parse_size
 from darkserve.runtime.labels import Labels
@@ -32,7 +33,7 @@ class Outline:
     files: ModelFiles
     stored: StoredModel
     settings: Settings  # darkserve.toml's, over those that the model's own file holds
-    size: Size | None  # in place of the model's own
+    spec: NetworkSpec
     class_map: Path | None
     layout: Network  # its weights are zeros that take no memory
 
@@ -41,10 +42,10 @@ class Outline:
         path = path or weights_file(self.files)
         if self.stored.read_weights and path == self.files.path:
             return self.stored.read_weights(self.layout)
-        return read_weights(path, self.stored.definition, self.layout, self.size)
+        return read_weights(path, self.spec, self.layout)
 
     def network(self, weights: Weights) -> Network:
-        network = _with_weights(self.stored.definition, self.size, weights)
+        network = _with_weights(self.spec, weights)
         return replace(network, graph=_with_weights_of(self.layout.graph, network.graph))
 
     def names(self) -> Names:
@@ -65,8 +66,7 @@ class HostModel:
 
     name: str
     paths: tuple[Path, ...]  # every file that was read, the main one first
-    definition: Definition
-    size: Size | None  # in place of the model's own
+    spec: NetworkSpec
     graph: Graph
     version: str
     labels: Labels
@@ -76,7 +76,7 @@ class HostModel:
     def open(self, device: str) -> Runner:
         """`device` is one that `choose_device` gave."""
         engine = open_engine(self.graph, device, self.precision)
-        reader = partial(_read_other_weights, self.paths[0].absolute(), self.definition, self.size)
+        reader = partial(_read_other_weights, self.paths[0].absolute(), self.spec)
         return Runner(self.name, self.version, self.graph, engine, self.labels, self.defaults, reader)
 
 
@@ -86,10 +86,11 @@ def read_outline(files: ModelFiles, *, size: Size | str | None = None, class_map
     settings = files.settings.over(stored.settings)
     input_size = settings.size if size is None else parse_size(size)
     map_file = as_path(class_map) if class_map else settings.class_map
-    layout = build(stored.definition, None, input_size)
+    spec = NetworkSpec(str(files.path), stored.definition, input_size, settings.input_rules)
+    layout = spec.build()
     if map_file:
         layout = with_class_map(layout, map_file)
-    return Outline(files, stored, settings, input_size, map_file, layout)
+    return Outline(files, stored, settings, spec, map_file, layout)
 
 
 def read_model(
@@ -105,12 +106,11 @@ def read_model(
     defaults = outline.defaults(labels)
     require_calibration(network.graph, chosen, files.name)
     log.info("%s: model %s, weights %s, names %s", files.name, files.path, weights.path, names.path or "not found")
-    paths = (files.path, weights.path, names.path, files.settings.source, outline.class_map)
+    paths = (files.path, weights.path, names.path, files.settings.source, outline.class_map, *outline.stored.data_files)
     return HostModel(
         name=files.name,
         paths=tuple(filter(None, paths)),
-        definition=outline.stored.definition,
-        size=outline.size,
+        spec=outline.spec,
         graph=network.graph,
         version=network.version,
         labels=labels,
@@ -161,9 +161,9 @@ def _own_defaults(graph: Graph) -> DetectOptions:
     return DetectOptions().updated(graph.detector.defaults if graph.detector else {})
 
 
-def _with_weights(definition: Definition, size: Size | None, weights: Weights) -> Network:
+def _with_weights(spec: NetworkSpec, weights: Weights) -> Network:
     try:
-        network = build(definition, weights.arrays, size)
+        network = spec.build(weights.arrays)
     except ModelError as error:
         raise ModelError(f"{weights.path}, for {error}") from None
     graph = network.graph
@@ -178,16 +178,14 @@ def _with_weights_of(graph: Graph, other: Graph) -> Graph:
     return replace(graph, nodes=other.nodes, calibration=other.calibration, packed=other.packed)
 
 
-def _read_other_weights(
-    main: Path, definition: Definition, size: Size | None, current: Graph, path: Path
-) -> tuple[Graph, str]:
-    layout = build(definition, None, size)
+def _read_other_weights(main: Path, spec: NetworkSpec, current: Graph, path: Path) -> tuple[Graph, str]:
+    layout = spec.build()
     if format_of(main) == "darknet":
-        now = build(read_stored(main).definition, None, size)
+        now = replace(spec, definition=read_stored(main).definition).build()
         if _structure(now.graph) != _structure(layout.graph):  # the weights may be for the new cfg
             raise ModelError(f"{main} has changed since the model was loaded. Load the model again.")
-    weights = read_weights(path, definition, layout, size)
-    return _with_weights_of(current, _with_weights(definition, size, weights).graph), weights.version
+    weights = read_weights(path, spec, layout)
+    return _with_weights_of(current, _with_weights(spec, weights).graph), weights.version
 
 
 def _structure(graph: Graph) -> list[object]:

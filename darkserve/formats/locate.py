@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +24,17 @@ _ROOT = _PACKAGE if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parent
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
-Format = Literal["darknet", "packed"]
+# darkserve reads the first three. It knows the others only to say what to use in their place.
+Format = Literal["darknet", "packed", "onnx", "checkpoint", "converted"]
 
-_SUFFIXES: dict[str, Format] = {".cfg": "darknet", ".safetensors": "packed"}  # in a folder, the first one found wins
+# Of a folder's files, those with the earliest of these endings are its model.
+_SUFFIXES: dict[str, Format] = {
+    ".cfg": "darknet",
+    ".safetensors": "packed",
+    ".onnx": "onnx",
+    **dict.fromkeys([".pt", ".pth", ".torchscript"], "checkpoint"),
+    **dict.fromkeys([".engine", ".trt", ".plan", ".tflite", ".mlmodel", ".rknn", ".hef"], "converted"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,12 +53,15 @@ class ModelFiles:
 
 
 def format_of(path: Path) -> Format:
-    """By the file's ending or, since a packed file may have any name, its first bytes."""
+    """By the file's first bytes, since it may have any name, or else by its ending."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                if file.read(10)[4:] == b'\0\0\0\0{"':  # an 8-byte length, and a JSON object
-                    return "packed"
+                start = file.read(10)
+            if start[4:] == b'\0\0\0\0{"':  # an 8-byte length, and a JSON object
+                return "packed"
+            if re.match(rb"\x08[\x03-\x1f]\x12", start):  # the format's version, and then the producer
+                return "onnx"
     return _SUFFIXES.get(path.suffix.lower(), "darknet")
 
 
@@ -95,7 +107,7 @@ def locate_model(model: AnyPath | None) -> tuple[str, Path]:
         return model_name(path), path
     found = next(filter(None, (files_in(path, suffix) for suffix in _SUFFIXES)), [])
     if not found:
-        raise ModelError(f"{path} holds no .cfg or packed file")
+        raise ModelError(f"{path} holds no .cfg, .onnx or packed file")
     if len(found) > 1:
         raise ModelError(f"{path} holds several models: {_listed(found)}. Name one.")
     return model_name(path), found[0]

@@ -17,6 +17,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from safetensors import SafetensorError
 
 from darkserve.errors import ModelError
+from darkserve.formats.architecture import Architecture, InputRules
 from darkserve.formats.darknet.cfg import Cfg, parse_cfg
 from darkserve.formats.darknet.side_files import parse_tree
 from darkserve.formats.network import Network, Weights
@@ -28,7 +29,7 @@ from darkserve.graph.int8 import can_be_int8
 from darkserve.graph.ops import Conv, Op, Scales
 from darkserve.system.atomic import atomic_write
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 4 << 30
 
 _KEY = "darkserve"
@@ -40,12 +41,19 @@ _NEUTRAL = {"scale": 1.0, "mean": 0.0, "variance": 1 - 1e-5}
 class Description(BaseModel, strict=True, frozen=True):
     """All but the arrays. Fields that this version does not know are ignored."""
 
-    cfg: str
+    cfg: str | None = None
+    architecture: Architecture | None = None  # in place of a cfg
+    license: str | None = None
     bits: dict[str, Literal[1, 2, 4, 8]] = {}  # by record; the others are plain float32
     names: list[str] | None = None
     trees: dict[str, str] = {}  # the text of each tree file, by the cfg's name for it
     map: list[NonNegativeInt] | None = None
     settings: dict[str, Any] = {}  # as in darkserve.toml, less the paths
+
+    @property
+    def version(self) -> int:
+        """The earliest that holds it. A reader of version 1 would ignore input rules, and give wrong boxes."""
+        return 2 if self.architecture or self.settings.keys() & InputRules.model_fields.keys() else 1
 
 
 def scale_tensors(graph: Graph) -> dict[str, np.ndarray]:
@@ -99,7 +107,10 @@ def write_packed(target: Path, description: Description, arrays: Mapping[str, np
             tensors[f"{name}.levels"] = np.hstack([array.levels.first, array.levels.scale])
         else:
             tensors[name] = np.ascontiguousarray(array, np.float32)
-    data = sealed({"version": VERSION, **description.model_dump(exclude_defaults=True), "bits": bits}, tensors)
+    fields = description.model_dump(exclude_defaults=True)
+    if description.architecture:  # with every field, so that the file does not depend on today's defaults
+        fields["architecture"] = description.architecture.model_dump()
+    data = sealed({"version": description.version, **fields, "bits": bits}, tensors)
     with atomic_write(target) as file:
         file.write(data)
 
@@ -127,8 +138,12 @@ class PackedFile:
         self.path = path
         self.description = _checked(path, self._data)
 
-    def definition(self) -> Cfg:
+    def definition(self) -> Cfg | Architecture:
         own = self.description
+        if own.architecture:
+            return own.architecture
+        if own.cfg is None:
+            raise ModelError(f"{self.path} is no valid packed model: it has no cfg")
         trees = {mention: parse_tree(text, f"{self.path}, tree") for mention, text in own.trees.items()}
         return replace(parse_cfg(own.cfg, str(self.path), trees.get), class_map=own.map)
 
@@ -235,6 +250,6 @@ def _checked(path: Path, data: bytes) -> Description:
     if digest.hexdigest().encode() != checksum:
         raise ModelError(f"{path} is damaged or altered: its checksum does not match. Copy it or make it again.")
     try:
-        return Description.model_validate(fields)
+        return Description.model_validate_json(json.dumps(fields))
     except ValidationError as error:
         raise ModelError(f"{path} is no valid packed model: its {error.errors()[0]['loc'][0]} is wrong") from None

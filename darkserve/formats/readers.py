@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from darkserve.errors import ModelError
 from darkserve.formats.darknet.cfg import Cfg, read_cfg
-from darkserve.formats.darknet.network import build_network, read_darknet_weights
+from darkserve.formats.darknet.network import read_darknet_weights
 from darkserve.formats.locate import Format, format_of, refuse_data_file
-from darkserve.formats.network import Network, Size, Weights
-from darkserve.formats.records import Arrays
+from darkserve.formats.network import Network, Weights
 from darkserve.formats.settings import Settings, stored_settings
-
-Definition = Cfg  # a network's layers, with no weights and for any input size
+from darkserve.formats.spec import Definition, NetworkSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,28 +18,30 @@ class StoredModel:
     """What a model's main file holds."""
 
     definition: Definition
-    read_weights: Callable[[Network], Weights] | None = None  # for the network that `build` gives with no arrays
+    read_weights: Callable[[Network], Weights] | None = None  # for the network that is built with no arrays
     names: list[str] | None = None
     settings: Settings = field(default_factory=Settings)
+    license: str | None = None
+    data_files: tuple[Path, ...] = ()  # in which it keeps its weights
 
 
 def read_stored(path: Path) -> StoredModel:
     return _READERS[format_of(path)](path)
 
 
-def read_weights(path: Path, definition: Definition, layout: Network, size: Size | None) -> Weights:
-    """From a file other than the model's main one. `layout` is what `build` gives with no arrays."""
+def read_weights(path: Path, spec: NetworkSpec, layout: Network) -> Weights:
+    """From a file other than the model's main one. `layout` is what `spec` builds with no arrays."""
     refuse_data_file(path, "weights")
+    has_cfg = isinstance(spec.definition, Cfg)
     if format_of(path) == "darknet":
-        return read_darknet_weights(path, layout, resized=size is not None)
+        if not has_cfg:
+            raise ModelError(f"{path} is no ONNX or packed file, and only those hold weights for {spec.source}.")
+        return read_darknet_weights(path, layout, resized=spec.size is not None)
     other = read_stored(path)
+    if not (has_cfg and isinstance(other.definition, Cfg)) and other.definition != spec.definition:
+        raise ModelError(f"{path} holds another network than {spec.source} does. Give it as the model.")
     assert other.read_weights
     return other.read_weights(layout)
-
-
-def build(definition: Definition, arrays: Arrays | None, size: Size | None) -> Network:
-    """With no `arrays`, the graph has the right shapes and weights of zero that take no memory."""
-    return build_network(definition, arrays, size=size)
 
 
 def _read_darknet(path: Path) -> StoredModel:
@@ -52,7 +53,35 @@ def _read_packed(path: Path) -> StoredModel:
 
     file = PackedFile(path)
     settings = stored_settings(path, file.description.settings)
-    return StoredModel(file.definition(), file.read_weights, file.description.names or None, settings)
+    own = file.description
+    return StoredModel(file.definition(), file.read_weights, own.names or None, settings, own.license)
 
 
-_READERS: dict[Format, Callable[[Path], StoredModel]] = {"darknet": _read_darknet, "packed": _read_packed}
+def _read_onnx(path: Path) -> StoredModel:
+    from darkserve.formats.onnx.reader import read_onnx
+
+    model = read_onnx(path)
+    return StoredModel(
+        model.architecture, lambda _: model.weights, model.names, license=model.license, data_files=model.data_files
+    )
+
+
+def _refuse_checkpoint(path: Path) -> StoredModel:
+    raise ModelError(
+        f"{path} is a PyTorch file, which only its own code can run. Export it as ONNX, and give darkserve that "
+        f"file. With Ultralytics: yolo export model={path.name} format=onnx"
+    )
+
+
+def _refuse_converted(path: Path) -> StoredModel:
+    runtime = "TensorRT" if path.suffix.lower() in (".engine", ".trt", ".plan") else "another program"
+    raise ModelError(f"{path} was built for {runtime}. Give darkserve the ONNX file of the same model.")
+
+
+_READERS: dict[Format, Callable[[Path], StoredModel]] = {
+    "darknet": _read_darknet,
+    "packed": _read_packed,
+    "onnx": _read_onnx,
+    "checkpoint": _refuse_checkpoint,
+    "converted": _refuse_converted,
+}

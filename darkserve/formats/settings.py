@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from darkserve.errors import ModelError
+from darkserve.formats.architecture import InputRules
 from darkserve.formats.text import find_mentioned, numbered_lines, quoted, read_text, suggestion
 from darkserve.options import DetectOptions
 
@@ -15,12 +18,20 @@ FILE_NAME = "darkserve.toml"
 
 _PATH = (str,), "a path in quotes"
 _OPTIONS = {name: (option.kind.toml_types, option.kind.wanted) for name, option in DetectOptions.describe().items()}
+_INPUT_RULES = {
+    "resize": ((str,), '"half_pixel" or "align_corners"'),
+    "placement": ((str,), '"centre", "top_left" or "darknet"'),
+    "padding": ((int, float), "a level from 0 to 255"),
+    "channel_order": ((str,), '"rgb" or "bgr"'),
+    "input_range": ((int,), "1 or 255"),
+}
 _KEYS: dict[str, tuple[tuple[type, ...], str]] = {
     "weights": _PATH,
     "names": _PATH,
     "map": _PATH,
     "size": ((str, list, int), '"WIDTHxHEIGHT"'),
     "precision": ((str,), '"fp32", "fp16" or "int8"'),
+    **_INPUT_RULES,
     **_OPTIONS,
 }
 
@@ -32,6 +43,7 @@ class Settings:
     size: tuple[int, int] | None = None  # width, height
     precision: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # detection options; their ranges are not checked here
+    input_rules: Mapping[str, Any] = field(default_factory=dict)  # some fields of `InputRules`
 
     def file(self, key: str) -> Path | None:
         """The file under `weights`, `names` or `map`. Sought only on demand, since a flag may stand in for it."""
@@ -53,6 +65,7 @@ class Settings:
             size=self.size or others.size,
             precision=self.precision or others.precision,
             options={**others.options, **self.options},
+            input_rules={**others.input_rules, **self.input_rules},
         )
 
 
@@ -76,7 +89,7 @@ def _checked(path: Path, table: dict[str, Any]) -> Settings:
         if key not in _KEYS:
             cure = suggestion(key, _KEYS) or f" The keys are {', '.join(_KEYS)}."
             raise ModelError(f"{path}: unknown key {quoted(key)}.{cure}")
-        if type(value) not in _KEYS[key][0] or (key == "precision" and value not in ("fp32", "fp16", "int8")):
+        if type(value) not in _KEYS[key][0] or not _is_allowed(key, value):
             raise ModelError(f"{path}: {key} must be {_KEYS[key][1]}, not {quoted(str(value))}")
     return Settings(
         path,
@@ -84,7 +97,17 @@ def _checked(path: Path, table: dict[str, Any]) -> Settings:
         _parse_size(path, table["size"]) if "size" in table else None,
         table.get("precision"),
         {key: value for key, value in table.items() if key in _OPTIONS},
+        {key: value for key, value in table.items() if key in _INPUT_RULES},
     )
+
+
+def _is_allowed(key: str, value: object) -> bool:
+    if key in _INPUT_RULES:
+        try:
+            InputRules.model_validate({key: value})
+        except ValidationError:
+            return False
+    return key != "precision" or value in ("fp32", "fp16", "int8")
 
 
 def _parse_size(path: Path, value: str | int | list[object]) -> tuple[int, int]:

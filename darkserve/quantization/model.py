@@ -10,7 +10,7 @@ import numpy as np
 from darkserve.formats.darknet.cfg import Cfg
 from darkserve.formats.labels import labels_of
 from darkserve.formats.loader import Outline
-from darkserve.formats.network import Network, Size, Weights
+from darkserve.formats.network import Network, Weights
 from darkserve.formats.packed import (
     Description,
     as_columns,
@@ -19,8 +19,8 @@ from darkserve.formats.packed import (
     neutral_statistics,
     packed_convolutions,
 )
-from darkserve.formats.readers import Definition, build
 from darkserve.formats.records import Arrays, Record
+from darkserve.formats.spec import Definition, NetworkSpec
 from darkserve.graph.columns import PackedKernel, unpack
 from darkserve.graph.graph import Graph
 from darkserve.graph.ops import Conv
@@ -32,8 +32,7 @@ Contents = dict[str, np.ndarray | PackedKernel]
 
 @dataclass(frozen=True, eq=False)
 class Original:
-    definition: Definition
-    size: Size | None
+    spec: NetworkSpec
     network: Network
     arrays: Arrays  # with batch normalisation folded into the kernels and biases
     description: Description
@@ -46,7 +45,7 @@ class Original:
 def original_of(outline: Outline, weights: Weights) -> Original:
     network = outline.network(weights)
     folded = _folded(network.records, weights.arrays)
-    return Original(outline.stored.definition, outline.size, network, folded, _describe(outline))
+    return Original(outline.spec, network, folded, _describe(outline))
 
 
 def pack_model(
@@ -58,7 +57,7 @@ def pack_model(
 ) -> Contents:
     """`advance` is called once for each kernel."""
     graph, arrays = original.network.graph, original.arrays
-    sensitive, binary = _sensitive_layers(graph, original.kernels), _binary_layers(original.definition)
+    sensitive, binary = _sensitive_layers(graph, original.kernels), _binary_layers(original.spec.definition)
     steerable = _steerable_nodes(graph, original.kernels, arrays) if images else {}
     contents: Contents = dict(arrays)
     steered: dict[int, Record] = {}
@@ -93,7 +92,7 @@ def unpacked(original: Original, contents: Mapping[str, np.ndarray | PackedKerne
             arrays[record.name], kernels[record] = from_columns(record, unpack(*array, target)), array
         elif array is not None:
             arrays[record.name] = array
-    graph = build(original.definition, arrays, original.size).graph
+    graph = original.spec.build(arrays).graph
     return replace(original.network.graph, nodes=graph.nodes, packed=packed_convolutions(graph, arrays, kernels))
 
 
@@ -118,18 +117,22 @@ def _folded(records: tuple[Record, ...], arrays: Arrays) -> Arrays:
 
 
 def _describe(outline: Outline) -> Description:
-    cfg = outline.stored.definition
+    definition = outline.spec.definition
+    cfg = definition if isinstance(definition, Cfg) else None
     graph = outline.layout.graph
     names = outline.names()
     # A bad names file or darkserve.toml can be mended now, but not once it is in the packed file.
     outline.defaults(labels_of(names, outline.files, graph))
     class_map = graph.detector.class_map if graph.detector else None
-    size = outline.size and list(outline.size)
+    size = outline.spec.size and list(outline.spec.size)
     settings = {"size": size, "precision": outline.settings.precision, **outline.settings.options}
+    settings.update(outline.settings.input_rules)
     return Description(
-        cfg=cfg.text,
+        cfg=cfg.text if cfg else None,
+        architecture=None if isinstance(definition, Cfg) else definition,
+        license=outline.stored.license,
         names=names.values or None,
-        trees=_tree_texts(cfg),
+        trees=_tree_texts(cfg) if cfg else {},
         map=None if class_map is None else class_map.tolist(),
         settings={key: value for key, value in settings.items() if value is not None},
     )
@@ -160,7 +163,9 @@ def _sensitive_layers(graph: Graph, kernels: list[Record]) -> set[int]:
     }
 
 
-def _binary_layers(cfg: Cfg) -> set[int]:
+def _binary_layers(cfg: Definition) -> set[int]:
+    if not isinstance(cfg, Cfg):
+        return set()
     if any(section.text("share_index") for section in cfg.layers):  # another layer may read the kernel's full values
         return set()
     convolutions = (section for section in cfg.layers if section.name == "convolutional")

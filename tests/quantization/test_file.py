@@ -92,8 +92,8 @@ def test_a_change_to_any_byte_is_refused(tmp_path):
 
 def test_a_newer_version_and_another_programs_file_are_named(tmp_path):
     fields, tensors = parts()
-    newer = sealed({"version": 2}, {})
-    assert "format version 2, and this darkserve reads up to 1" in refusal(tmp_path / "new.model", newer)
+    newer = sealed({"version": 3}, {})
+    assert "format version 3, and this darkserve reads up to 2" in refusal(tmp_path / "new.model", newer)
     assert "not a model that `darkserve quantize` wrote" in refusal(tmp_path / "x", safetensors.numpy.save(tensors))
     assert "web page" in refusal(tmp_path / "a.safetensors", b"<!DOCTYPE html>")
     assert "its bits is wrong" in refusal(tmp_path / "x", sealed(fields | {"bits": {"0.kernel": 3}}, tensors))

@@ -1,0 +1,335 @@
+"""The ONNX operators that exporters use for constants, shapes and decoding boxes, in NumPy.
+
+They run once, at load, and never on an image. The size of each result is bounded before it is made.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+
+from darkserve.errors import ModelError
+from darkserve.formats.onnx.program import Node, blaming, unsupported
+from darkserve.graph.activations import activate, logistic
+
+_MOST_NMS_PAIRS = 1 << 28
+
+
+class Call:
+    """A node with its inputs' values."""
+
+    def __init__(self, node: Node, inputs: Sequence[Any], opset: int) -> None:
+        self.node = node
+        self.inputs = inputs
+        self.opset = opset
+
+    @property
+    def x(self) -> Any:
+        return self.inputs[0]
+
+    def get(self, name: str, default: Any = None, *, position: int | None = None) -> Any:
+        """An attribute. Later opsets have moved many to an input, at `position`."""
+        if position is not None and position < len(self.inputs) and self.inputs[position] is not None:
+            return self.inputs[position].tolist()
+        return self.node.attributes.get(name, default)
+
+    def axes(self) -> tuple[int, ...] | None:
+        axes = self.get("axes", position=1)
+        return None if axes is None else tuple(np.ravel(axes).tolist()) or None
+
+
+def reshaped(shape: Sequence[int], call: Call) -> tuple[int, ...]:
+    """What a Reshape or a Flatten makes of `shape`."""
+    if call.node.op == "Flatten":
+        axis = call.get("axis", 1)
+        return math.prod(shape[:axis]), math.prod(shape[axis:])
+    wanted = call.get("shape", position=1)
+    sides = [shape[axis] if side == 0 and not call.get("allowzero") else side for axis, side in enumerate(wanted)]
+    return np.broadcast_to(0, shape).reshape(sides).shape
+
+
+def shape_of(shape: Sequence[int], call: Call) -> np.ndarray:
+    return np.array(shape[call.get("start") : call.get("end")], np.int64)
+
+
+def dequantize(values: np.ndarray, scale: np.ndarray, zero: np.ndarray | None, axis: int) -> np.ndarray:
+    steps = values.astype(np.float32)
+    if zero is not None:
+        steps -= _along(zero, axis, values.ndim)
+    steps *= _along(scale, axis, values.ndim)
+    return steps
+
+
+def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """One value, or one for each place on an axis."""
+    return values.reshape(()) if values.size == 1 else values.reshape(-1, *[1] * (rank - 1 - axis % rank))
+
+
+def _quantize(call: Call) -> np.ndarray:
+    x, scale, zero = [*call.inputs, None][:3]
+    zero = np.uint8(0) if zero is None else zero
+    axis = call.get("axis", 1)
+    limits = np.iinfo(zero.dtype)
+    steps = np.rint(x / _along(scale, axis, x.ndim)) + _along(zero, axis, x.ndim)
+    return steps.clip(limits.min, limits.max).astype(zero.dtype)
+
+
+def _slice(call: Call) -> np.ndarray:
+    starts = call.get("starts", position=1)
+    ends = call.get("ends", position=2)
+    axes = call.get("axes", range(len(starts)), position=3)
+    steps = call.get("steps", [1] * len(starts), position=4)
+    index = [slice(None)] * call.x.ndim
+    for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
+        index[axis] = slice(*bounds)
+    return call.x[tuple(index)]
+
+
+def _split(call: Call) -> list[np.ndarray]:
+    axis = call.get("axis", 0)
+    count = len(call.node.outputs)
+    lengths = call.get("split", position=1) or [-(-call.x.shape[axis] // count)] * count
+    return np.split(call.x, np.cumsum(lengths[:count])[:-1], axis)
+
+
+def _cast(call: Call) -> np.ndarray:
+    like = call.node.op == "CastLike"
+    dtype = call.inputs[1].dtype if like else onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
+    if dtype.kind not in "fiub":
+        raise unsupported(call.node)
+    return call.x.astype(np.float32 if dtype.kind == "f" else dtype, copy=False)
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # integers round towards 0
+
+
+def _softmax(call: Call) -> np.ndarray:
+    axis = call.get("axis", -1 if call.opset >= 13 else 1)
+    axes = axis if call.opset >= 13 else tuple(range(axis % call.x.ndim, call.x.ndim))
+    terms = np.exp(call.x - call.x.max(axes, keepdims=True))
+    return terms / terms.sum(axes, keepdims=True)
+
+
+def _one_filter(call: Call) -> np.ndarray:
+    """The only convolution that decoding has: a weighted sum of the bins."""
+    x, kernel, bias = [*call.inputs, None][:3]
+    if kernel.shape != (1, x.shape[1], 1, 1) or any(call.get("pads", [])) or max(call.get("strides", [1])) > 1:
+        raise unsupported(call.node)
+    return np.einsum("nchw,c->nhw", x, kernel.ravel())[:, None] + (0 if bias is None else bias.item())
+
+
+def _top(call: Call) -> list[np.ndarray]:
+    axis = call.get("axis", -1)
+    order = np.argsort(-call.x if call.get("largest", 1) else call.x, axis, kind="stable")
+    best = order.take(range(min(call.inputs[1].item(), order.shape[axis])), axis)
+    return [np.take_along_axis(call.x, best, axis), best]
+
+
+def _gather_elements(call: Call) -> np.ndarray:
+    index = list(np.indices(call.inputs[1].shape, sparse=True))
+    index[call.get("axis", 0)] = call.inputs[1]
+    return call.x[tuple(index)]
+
+
+def _by_rows(indices: np.ndarray) -> tuple[np.ndarray, ...]:
+    """NumPy's form of GatherND's and ScatterND's indices."""
+    return tuple(np.moveaxis(indices, -1, 0))
+
+
+def _scatter(call: Call) -> np.ndarray:
+    result = call.x.copy()
+    result[_by_rows(call.inputs[1])] = call.inputs[2]
+    return result
+
+
+def _pad(call: Call) -> np.ndarray:
+    return np.pad(call.x, _borders(call), constant_values=call.get("value", 0, position=2))
+
+
+def _borders(call: Call) -> list[list[int]]:
+    if call.get("mode", "constant") != "constant" or call.get("axes", position=3):
+        raise unsupported(call.node)
+    return np.reshape(call.get("pads", position=1), (2, call.x.ndim)).T.tolist()
+
+
+def _suppress(call: Call) -> np.ndarray:
+    """NonMaxSuppression: rows of image, class and box."""
+    boxes, scores = call.inputs[:2]
+    limit = np.ravel(call.get("", 0, position=2))[0]
+    overlap = np.ravel(call.get("", 0, position=3))[0]
+    least = np.ravel(call.get("", -np.inf, position=4))[0]
+    if call.get("center_point_box"):
+        boxes = np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
+    rows = []
+    pairs = 0
+    for image, class_id in np.argwhere((scores > least).any(axis=2)):
+        row = scores[image, class_id]
+        left = np.argsort(-row, kind="stable")[: np.count_nonzero(row > least)]
+        kept = 0
+        while len(left) and kept < limit:
+            pairs += len(left) + 4096  # a step costs that much, however few boxes are left
+            if pairs > _MOST_NMS_PAIRS:
+                raise _too_large(call.node)
+            rows.append((image, class_id, left[0]))
+            kept += 1
+            left = left[1:][~(_overlaps(boxes[image, left[0]], boxes[image, left[1:]]) > overlap)]
+    return np.array(rows, np.int64).reshape(-1, 3)
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
+    return shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
+
+
+def _elementwise(function: Callable[..., np.ndarray]) -> Callable[[Call], np.ndarray]:
+    return lambda call: function(*call.inputs)
+
+
+def _reduction(function: Callable[..., np.ndarray]) -> Callable[[Call], np.ndarray]:
+    return lambda call: function(call.x, call.axes(), keepdims=bool(call.get("keepdims", 1)))
+
+
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": _divide,
+    "Pow": lambda a, b: (a**b).astype(a.dtype),
+    "Max": lambda *terms: reduce(np.maximum, terms),
+    "Min": lambda *terms: reduce(np.minimum, terms),
+    "Equal": lambda a, b: a == b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "And": lambda a, b: a & b,
+    "Or": lambda a, b: a | b,
+    "Xor": lambda a, b: a ^ b,
+    "Not": lambda x: ~x,
+    "Where": lambda condition, a, b: np.where(condition, a, b),
+    "Neg": lambda x: -x,
+    "Abs": lambda x: abs(x),
+    "Floor": lambda x: np.floor(x),
+    "Ceil": lambda x: np.ceil(x),
+    "Sqrt": lambda x: np.sqrt(x),
+    "Reciprocal": lambda x: 1 / x,
+    "Exp": lambda x: np.exp(x),
+    "Sigmoid": logistic,
+    "Relu": lambda x: activate("relu", x),
+}
+
+# Those that only move their first input's values about.
+MOVES: dict[str, Callable[[Call], Any]] = {
+    "Reshape": lambda call: call.x.reshape(reshaped(call.x.shape, call)),
+    "Flatten": lambda call: call.x.reshape(reshaped(call.x.shape, call)),
+    "Transpose": lambda call: call.x.transpose(call.get("perm")),
+    "Squeeze": lambda call: call.x.squeeze(call.axes()),
+    "Unsqueeze": lambda call: np.expand_dims(call.x, call.axes() or ()),
+    "Slice": _slice,
+    "Split": _split,
+    "Gather": lambda call: call.x.take(call.inputs[1], call.get("axis", 0)),
+}
+
+_OPERATORS: dict[str, Callable[[Call], Any]] = {
+    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    **MOVES,
+    "Mod": lambda call: (np.fmod if call.get("fmod") else np.mod)(call.x, call.inputs[1]),
+    "Clip": lambda call: call.x.clip(call.get("min", position=1), call.get("max", position=2)),
+    "Shape": lambda call: shape_of(call.x.shape, call),
+    "Size": lambda call: np.int64(call.x.size),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Concat": lambda call: np.concatenate(call.inputs, call.get("axis")),
+    "Expand": lambda call: np.broadcast_to(call.x, _expanded(call)),
+    "Tile": lambda call: np.tile(call.x, call.inputs[1]),
+    "Range": lambda call: np.arange(*(value.item() for value in call.inputs), dtype=call.x.dtype),
+    "ConstantOfShape": lambda call: np.full(call.x, call.get("value", np.zeros(1, np.float32)).ravel()[0]),
+    "Pad": _pad,
+    "Softmax": _softmax,
+    "Conv": _one_filter,
+    "MatMul": lambda call: call.x @ call.inputs[1],
+    "ReduceMax": _reduction(np.max),
+    "ReduceMin": _reduction(np.min),
+    "ReduceSum": _reduction(np.sum),
+    "ReduceProd": _reduction(np.prod),
+    "ArgMax": lambda call: call.x.argmax(call.get("axis", 0), keepdims=bool(call.get("keepdims", 1))),
+    "TopK": _top,
+    "NonZero": lambda call: np.array(np.nonzero(call.x), np.int64),
+    "GatherElements": _gather_elements,
+    "GatherND": lambda call: call.x[_by_rows(call.inputs[1])],
+    "ScatterND": _scatter,
+    "NonMaxSuppression": _suppress,
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": lambda call: dequantize(call.x, call.inputs[1], [*call.inputs, None][2], call.get("axis", 1)),
+}
+
+
+def _expanded(call: Call) -> tuple[int, ...]:
+    return np.broadcast_shapes(call.x.shape, tuple(call.inputs[1].tolist()))
+
+
+def _cost(call: Call) -> float:
+    """At least the number of values that the call makes."""
+    given = [value for value in call.inputs if value is not None]
+    x = call.x
+    match call.node.op:
+        case op if op in _ELEMENTWISE or op in ("Mod", "Clip"):
+            return math.prod(np.broadcast_shapes(*(value.shape for value in given)))
+        case "Expand":
+            return math.prod(_expanded(call))
+        case "Tile":
+            return x.size * math.prod(given[1].tolist())
+        case "Range":
+            return abs((given[1].item() - x.item()) / given[2].item())
+        case "ConstantOfShape":
+            return math.prod(x.tolist())
+        case "Pad":
+            return math.prod(side + sum(border) for side, border in zip(x.shape, _borders(call), strict=True))
+        case "Gather":
+            return x.size // max(x.shape[call.get("axis", 0)], 1) * given[1].size
+        case "GatherND" | "ScatterND":
+            return max(x.size, math.prod(given[1].shape[:-1]) * math.prod(x.shape[given[1].shape[-1] :]))
+        case "MatMul":
+            stacks = math.prod(np.broadcast_shapes(x.shape[:-2], given[1].shape[:-2]))
+            return stacks * math.prod(x.shape[-2:]) * (given[1].shape[-1] if given[1].ndim > 1 else 1)
+        case "NonZero":
+            return x.size * x.ndim
+    return sum(value.size for value in given)
+
+
+def _too_large(node: Node) -> ModelError:
+    return ModelError(f"{node} would take more memory or time than any YOLO's does, so the file is not read.")
+
+
+class Evaluator:
+    """Runs nodes, until one would make more than `largest` values, or all together more than `total`."""
+
+    def __init__(self, opset: int, largest: int, total: int) -> None:
+        self._opset = opset
+        self._largest = largest
+        self._left = total
+
+    def spend(self, node: Node, values: float) -> None:
+        """Counts values that are made on a node's behalf."""
+        if not values <= min(self._largest, self._left):
+            raise _too_large(node)
+        self._left -= int(values)
+
+    def run(self, node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        if node.op not in _OPERATORS or node.attributes.get("batch_dims") or node.attributes.get("block_size"):
+            raise unsupported(node)
+        call = Call(node, inputs, self._opset)
+        with blaming(node):
+            if not _cost(call) <= self._largest:
+                raise _too_large(node)
+            result = _OPERATORS[node.op](call)
+            results = [np.asarray(value) for value in (result if isinstance(result, list) else [result])]
+            if len(results) != len(node.outputs):
+                raise unsupported(node)
+            is_view = node.op in MOVES and np.may_share_memory(results[0], call.x)
+            self.spend(node, 0 if is_view else max(value.size for value in results))
+        return results
