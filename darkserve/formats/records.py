@@ -16,7 +16,6 @@ Role = Literal["bias", "scale", "mean", "variance", "kernel", "matrix", "mix", "
 Arrays = Mapping[str, np.ndarray]  # by Record.name
 
 _LEAST_GAP = 16  # zeros in a row; a trained array may end in fewer by chance
-_BLOCK_BYTES = 4096  # the least that a copier writes at once
 
 
 class Record(NamedTuple):
@@ -40,8 +39,10 @@ class Record(NamedTuple):
 def refuse_unwritten(path: Path, records: Sequence[Record], arrays: Arrays) -> None:
     """Refuses the zeros that a copier or a download leaves, if it sets the file's length before it writes."""
     layer = _layer_of_zeros(records, arrays)
-    if layer is None and records and _ends_in_gap(records[-1], arrays[records[-1].name]):
-        layer = records[-1].layer
+    if layer is None and records:
+        last = records[-1]
+        if _ends_in_gap(last, arrays[last.name], only_layer=last.layer == records[0].layer):
+            layer = last.layer
     if layer is not None:
         raise ModelError(
             f"{path}: the weights of layer {layer} are zeros, so the file is only partly written. "
@@ -59,13 +60,13 @@ def _layer_of_zeros(records: Sequence[Record], arrays: Arrays) -> int | None:
     return None
 
 
-def _ends_in_gap(record: Record, array: np.ndarray) -> bool:
+def _ends_in_gap(record: Record, array: np.ndarray, only_layer: bool) -> bool:
     """Whether the file's last array ends in a run of zeros that is not like the rest of it, as pruning's would be."""
     values = (np.moveaxis(array, 0, -1) if record.flipped else array).ravel()
     if len(values) < _LEAST_GAP or values[-_LEAST_GAP:].any():
         return False
     written = np.trim_zeros(values, "b")
     if not len(written):
-        return values.nbytes >= _BLOCK_BYTES  # a tiny kernel of zeros behind its biases was written so
+        return not only_layer  # a network that is one layer of biases was made so, to give fixed answers
     zero_share = 1 - int(np.count_nonzero(written)) / len(written)
     return zero_share < 0.01 or len(values) - len(written) >= len(values) // len(array) >= _LEAST_GAP

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from darkserve.errors import ModelError
@@ -126,7 +127,7 @@ def test_a_map_takes_names_of_the_nodes_or_of_its_own_classes():
     assert labels("m", class_map) == ["dog", "cat"]
     write("m/net.names", "hound\npuss\n")
     assert labels("m", class_map) == ["hound", "puss"]
-    assert read_labels("m", class_map).paths([0, 1]) == [["n0", "hound"], ["n0", "puss"]]
+    assert read_labels("m", class_map).paths(np.arange(2)) == [["n0", "hound"], ["n0", "puss"]]
 
 
 @pytest.mark.parametrize("size", ['"608x352"', "[608, 352]", "'608 X 352'"])

@@ -252,7 +252,7 @@ class Body:
         spec = specs.Pooling(
             kind="max_pool" if call.node.op == "MaxPool" else "mean_pool",
             inputs=(layer,),
-            size=call.get("kernel_shape") or (),
+            size=call.node.attributes["kernel_shape"],
             stride=stride,
             padding=(top + bottom, left + right),
         )
@@ -342,7 +342,7 @@ class Body:
             raise _NoLayerError
         inputs = [self.layers.choose(view.layer, chosen) for view, chosen in zip(views, found.channels, strict=True)]
         spec = specs.SelfAttention(inputs=tuple(inputs), heads=found.heads, scale=weights.scale, areas=found.areas)
-        return replace(self.layers.add(spec), index=found.index, scale=values.scale)
+        return replace(self.layers.add(spec), index=found.places, scale=values.scale)
 
 
 def _swapped(view: View) -> View:

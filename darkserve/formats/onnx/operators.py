@@ -5,7 +5,7 @@ They run once, at load, and never on an image. The size of each result is bounde
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,7 @@ def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
 
 
 def _quantize(call: Call) -> np.ndarray:
-    x, scale, zero = [*call.inputs, None][:3]
-    zero = np.uint8(0) if zero is None else zero
+    x, scale, zero = [*call.inputs, np.zeros((), np.uint8)][:3]
     axis = call.get("axis", 1)
     limits = np.iinfo(zero.dtype)
     steps = np.rint(x / _along(scale, axis, x.ndim)) + _along(zero, axis, x.ndim)
@@ -116,10 +115,10 @@ def _softmax(call: Call) -> np.ndarray:
 
 def _one_filter(call: Call) -> np.ndarray:
     """The only convolution that decoding has: a weighted sum of the bins."""
-    x, kernel, bias = [*call.inputs, None][:3]
+    x, kernel, bias = call.inputs
     if kernel.shape != (1, x.shape[1], 1, 1) or any(call.get("pads", [])) or max(call.get("strides", [1])) > 1:
         raise unsupported(call.node)
-    return np.einsum("nchw,c->nhw", x, kernel.ravel())[:, None] + (0 if bias is None else bias.item())
+    return np.einsum("nchw,c->nhw", x, kernel.ravel())[:, None] + bias.item()
 
 
 def _top(call: Call) -> list[np.ndarray]:
@@ -185,41 +184,49 @@ def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
     return shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
 
 
-def _elementwise(function: Callable[..., np.ndarray]) -> Callable[[Call], np.ndarray]:
-    return lambda call: function(*call.inputs)
-
-
 def _reduction(function: Callable[..., np.ndarray]) -> Callable[[Call], np.ndarray]:
     return lambda call: function(call.x, call.axes(), keepdims=bool(call.get("keepdims", 1)))
 
 
-_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
-    "Add": lambda a, b: a + b,
-    "Sub": lambda a, b: a - b,
-    "Mul": lambda a, b: a * b,
-    "Div": _divide,
-    "Pow": lambda a, b: (a**b).astype(a.dtype),
-    "Max": lambda *terms: reduce(np.maximum, terms),
-    "Min": lambda *terms: reduce(np.minimum, terms),
-    "Equal": lambda a, b: a == b,
-    "Greater": lambda a, b: a > b,
-    "GreaterOrEqual": lambda a, b: a >= b,
-    "Less": lambda a, b: a < b,
-    "LessOrEqual": lambda a, b: a <= b,
-    "And": lambda a, b: a & b,
-    "Or": lambda a, b: a | b,
-    "Xor": lambda a, b: a ^ b,
-    "Not": lambda x: ~x,
-    "Where": lambda condition, a, b: np.where(condition, a, b),
-    "Neg": lambda x: -x,
-    "Abs": lambda x: abs(x),
-    "Floor": lambda x: np.floor(x),
-    "Ceil": lambda x: np.ceil(x),
-    "Sqrt": lambda x: np.sqrt(x),
-    "Reciprocal": lambda x: 1 / x,
-    "Exp": lambda x: np.exp(x),
+def _elementwise(function: Any, count: int) -> Callable[[Call], np.ndarray]:
+    """A surplus input must not reach NumPy, which would write the result into it."""
+    return lambda call: function(*call.inputs[:count])
+
+
+_UNARY: dict[str, Any] = {
+    "Not": np.logical_not,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+    "Exp": np.exp,
     "Sigmoid": logistic,
-    "Relu": lambda x: activate("relu", x),
+    "Relu": partial(activate, "relu"),
+}
+_BINARY: dict[str, Any] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": _divide,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+}
+_BROADCASTING: dict[str, Callable[[Call], np.ndarray]] = {
+    **{name: _elementwise(function, 2) for name, function in _BINARY.items()},
+    "Where": _elementwise(np.where, 3),
+    "Pow": lambda call: (call.x ** call.inputs[1]).astype(call.x.dtype),
+    "Max": lambda call: reduce(np.maximum, call.inputs),
+    "Min": lambda call: reduce(np.minimum, call.inputs),
+    "Mod": lambda call: (np.fmod if call.get("fmod") else np.mod)(call.x, call.inputs[1]),
+    "Clip": lambda call: call.x.clip(call.get("min", position=1), call.get("max", position=2)),
 }
 
 # Those that only move their first input's values about.
@@ -235,10 +242,9 @@ MOVES: dict[str, Callable[[Call], Any]] = {
 }
 
 _OPERATORS: dict[str, Callable[[Call], Any]] = {
-    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    **{name: _elementwise(function, 1) for name, function in _UNARY.items()},
+    **_BROADCASTING,
     **MOVES,
-    "Mod": lambda call: (np.fmod if call.get("fmod") else np.mod)(call.x, call.inputs[1]),
-    "Clip": lambda call: call.x.clip(call.get("min", position=1), call.get("max", position=2)),
     "Shape": lambda call: shape_of(call.x.shape, call),
     "Size": lambda call: np.int64(call.x.size),
     "Cast": _cast,
@@ -277,7 +283,7 @@ def _cost(call: Call) -> float:
     given = [value for value in call.inputs if value is not None]
     x = call.x
     match call.node.op:
-        case op if op in _ELEMENTWISE or op in ("Mod", "Clip"):
+        case op if op in _BROADCASTING:
             return math.prod(np.broadcast_shapes(*(value.shape for value in given)))
         case "Expand":
             return math.prod(_expanded(call))

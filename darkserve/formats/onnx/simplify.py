@@ -90,7 +90,8 @@ class _ToFloats(_Pass):
         if node.op in ("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"):
             node = replace(node, op=node.op.removeprefix("com.microsoft."))
         if node.op in ("Identity", "Dropout") or self._changes_nothing(node):
-            return self.skip(node)
+            self.skip(node)
+            return None
         if node.op == "CastLike" and node.inputs[1] in self._floats:
             return self.visit(Node("Cast", node.inputs[:1], node.outputs, {"to": onnx.TensorProto.FLOAT}, node.name))
         if all(name in self.constants for name in node.inputs if name):
@@ -112,12 +113,14 @@ class _ToFloats(_Pass):
             case "QuantizeLinear" if self._stands_for_relu(node):
                 return Node("Relu", node.inputs[:1], node.outputs, name=node.name)
             case "QuantizeLinear" | "DequantizeLinear":
-                return self.skip(node)
+                self.skip(node)
+                return None
             case "DynamicQuantizeLinear":
                 self.constants[node.outputs[1]] = np.ones((), np.float32)
                 self.constants[node.outputs[2]] = np.zeros((), np.uint8)
                 self._dynamic_zeros.add(node.outputs[2])
-                return self.skip(node)
+                self.skip(node)
+                return None
             case "ConvInteger" | "MatMulInteger":
                 return self._from_integers(node)
             case "QLinearConv":
@@ -220,7 +223,7 @@ class _Fusing(_Pass):
             if values is None:
                 return False
             gain = values if node.op == "Mul" else np.ones(len(kernel))
-            shift = values if node.op == "Add" else 0
+            shift = values if node.op == "Add" else np.zeros(len(kernel))
         if node.op != "Add":
             self.constant(layer, "kernel", (kernel.T * gain).T.astype(np.float32))
         self.constant(layer, "bias", (bias * gain + shift).astype(np.float32))

@@ -74,7 +74,7 @@ class Heads(NamedTuple):
     channels: list[np.ndarray]  # those of the queries, the keys and the values, head after head
     heads: int
     areas: int
-    index: np.ndarray  # where the product's values, (..., tokens, channels), lie in the operation's output
+    places: np.ndarray  # where the product's values, (..., tokens, channels), lie in the operation's output
 
 
 def heads_of(queries: View, keys: View, values: View) -> Heads | None:
