@@ -41,11 +41,13 @@ def _measure_all(
     for precision in precisions:
         with closing(runner_of_graph(subject.graph, subject.name, device=device, precision=precision)) as runner:
             for batch in batches:
-                if (key := (batch, runner.engine.precision)) not in rows:  # an old card answers fp16 with fp32
+                key = (batch, runner.engine.precision)
+                if key not in rows:  # an old card answers fp16 with fp32
                     log.info("Timing %s at batch %d", runner.engine.precision, batch)
                     rows[key] = measure(runner, subject, batch, seconds, reference, layers)
     for (batch, precision), row in rows.items():
-        if (widest := rows.get((batch, "fp32")) or rows.get((batch, "fp16"))) and widest.precision != precision:
+        widest = rows.get((batch, "fp32")) or rows.get((batch, "fp16"))
+        if widest and widest.precision != precision:
             row.speed_up = widest.forward_ms / row.forward_ms
     return sorted(rows.values(), key=lambda row: (row.batch, get_args(Precision).index(row.precision)))
 

@@ -26,17 +26,21 @@ class _Connection:
     _parser: httptools.HttpResponseParser
 
     def __init__(self, address: SplitResult, request: bytes) -> None:
-        self._address, self._request = address, request
+        self._address = address
+        self._request = request
         self._stream: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     def on_body(self, chunk: bytes) -> None:
         self.body += chunk
 
     def on_message_complete(self) -> None:
-        self._done, self._keep = True, self._parser.should_keep_alive()
+        self._done = True
+        self._keep = self._parser.should_keep_alive()
 
     async def post(self) -> int:
-        self.body, self._done, self._keep = bytearray(), False, False
+        self.body = bytearray()
+        self._done = False
+        self._keep = False
         self._parser = httptools.HttpResponseParser(self)
         try:
             async with asyncio.timeout(PATIENCE):
@@ -47,7 +51,8 @@ class _Connection:
                 reader, writer = self._stream
                 writer.write(self._request)
                 while not self._done:
-                    if not (data := await reader.read(1 << 16)):
+                    data = await reader.read(1 << 16)
+                    if not data:
                         raise ConnectionError("the server closed the connection")
                     self._parser.feed_data(data)
         except httptools.HttpParserError as error:
@@ -76,7 +81,8 @@ def _parse_url(url: str) -> SplitResult:
 def _request(address: SplitResult, image: bytes) -> bytes:
     target = quote(f"{address.path}?{address.query}".rstrip("?"), safe="/?=&%,+")
     headers = {"Host": address.netloc, "Content-Type": "application/octet-stream", "Content-Length": len(image)}
-    if key := api_key():
+    key = api_key()
+    if key:
         headers["Authorization"] = f"Bearer {key}"
     lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + image
@@ -103,12 +109,14 @@ async def _measure(address: SplitResult, request: bytes, connections: int, secon
 
     async def keep_posting() -> None:
         connection = _Connection(address, request)
-        while (sent := time.perf_counter()) < start + seconds:
+        while time.perf_counter() < start + seconds:
+            sent = time.perf_counter()
             try:
-                outcomes[outcome := str(await connection.post())] += 1
+                outcome = str(await connection.post())
             except OSError:
-                outcomes[outcome := "no reply"] += 1
+                outcome = "no reply"
                 await asyncio.sleep(0.05)
+            outcomes[outcome] += 1
             if outcome == "200":
                 latencies.append(1000 * (time.perf_counter() - sent))
         connection.close()

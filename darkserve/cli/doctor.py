@@ -70,7 +70,8 @@ def _through_video(picture: Image.Image) -> np.ndarray:
     from darkserve.media.video.files import read_frames
 
     with tempfile.TemporaryDirectory() as folder:
-        with av.open(path := Path(folder, "clip.mp4"), "w") as container:
+        path = Path(folder, "clip.mp4")
+        with av.open(path, "w") as container:
             stream = container.add_stream("libx264", 25)
             stream.codec_context.width, stream.codec_context.height = picture.size
             container.mux(stream.encode(av.VideoFrame.from_image(picture)) + stream.encode(None))
@@ -81,13 +82,15 @@ def _through_video(picture: Image.Image) -> np.ndarray:
 def _through_heif(picture: Image.Image) -> np.ndarray:
     import pillow_heif
 
-    pillow_heif.from_pillow(picture).save(file := io.BytesIO())
+    file = io.BytesIO()
+    pillow_heif.from_pillow(picture).save(file)
     return decode(file.getvalue())
 
 
 def _extra(name: str, module: str, what: str, round_trip: Callable[[Image.Image], np.ndarray]) -> Line:
     """Encodes a picture, and decodes it with the reader that the commands use."""
-    subject, cure = f"{name} extra", f"To fix it, {_REINSTALL}"
+    subject = f"{name} extra"
+    cure = f"To fix it, {_REINSTALL}"
     if not find_spec(module):
         return Line("note", subject, "not installed", f"To decode {what}: pip install '.[{name}]'")
     try:
@@ -100,8 +103,10 @@ def _extra(name: str, module: str, what: str, round_trip: Callable[[Image.Image]
 
 
 def _convolution(device: str, precision: Precision) -> Line:
-    random, builder = np.random.default_rng(0), GraphBuilder()
-    kernel, bias = 0.1 * random.standard_normal((64, 32, 3, 3), np.float32), random.standard_normal(64, np.float32)
+    random = np.random.default_rng(0)
+    builder = GraphBuilder()
+    kernel = 0.1 * random.standard_normal((64, 32, 3, 3), np.float32)
+    bias = random.standard_normal(64, np.float32)
     image = builder.add(Input(Shape(32, 20, 20)))
     graph = builder.finish(builder.add(Conv(kernel, bias, padding=(1, 1), activation="leaky"), image, layer=0))
     x = random.standard_normal((1, *graph.input_shape), np.float32)
@@ -136,7 +141,8 @@ def doctor(device: flags.Device = "auto") -> None:
     device = device.strip().lower()
     if not re.fullmatch(r"auto|cuda(:[0-9]{1,4})?", device):
         choose_device(device)  # refuses an unknown one
-    console, failed = Console(soft_wrap=True, highlight=False), False
+    console = Console(soft_wrap=True, highlight=False)
+    failed = False
     for verdict, subject, detail, cure in _examine(device):
         console.print(Text.assemble((f"{verdict:6}", _COLOURS[verdict]), f"{subject}: {detail}"))
         if cure:

@@ -65,7 +65,8 @@ class _Runs:
     reports: list[Report] = field(default_factory=list)
 
     def run(self, runner: Runner) -> list[Listed]:
-        precision, lister = runner.engine.precision, Lister(runner, self.chosen)
+        precision = runner.engine.precision
+        lister = Lister(runner, self.chosen)
         with progress_bar() as progress:
             task = progress.add_task(precision, total=len(self.dataset.samples))
             found = detect_all(runner, self.dataset, lister, partial(progress.advance, task))
@@ -87,7 +88,8 @@ class _Runs:
 
     def rank(self, runner: Runner, checkpoints: list[Path]) -> list[str]:
         """Gives the reasons why any were left out."""
-        precision, lister = runner.engine.precision, Lister(runner, self.chosen)
+        precision = runner.engine.precision
+        lister = Lister(runner, self.chosen)
         with progress_bar() as progress:
             task = progress.add_task(precision, total=len(self.dataset.samples) * len(checkpoints))
             found, left_out = detect_with_each(
@@ -128,7 +130,8 @@ def eval(
     class_map: flags.ClassMap = None,
 ) -> None:
     """Score a detector on labelled images: COCO's AP, and Darknet's mAP and counts."""
-    criteria, chosen = Criteria(threshold, iou, points), {"nms": nms, "letterbox": letterbox, "tile": tile}
+    criteria = Criteria(threshold, iou, points)
+    chosen = {"nms": nms, "letterbox": letterbox, "tile": tile}
     DetectOptions().updated(chosen)  # a bad value is refused before the model loads
     first, *others = _parse_precisions(compare, flags.chosen_precision(precision, half))
     checkpoints = find_checkpoints(weights or [])
@@ -152,7 +155,9 @@ def eval(
         if files.need_labels or not compare:
             require_labels(dataset, source)
         files.add_dataset(dataset)
-        runs, found, left_out = _Runs(dataset, runner.labels.names, criteria, chosen), [], []
+        runs = _Runs(dataset, runner.labels.names, criteria, chosen)
+        found = []
+        left_out = []
         if ranking:
             left_out = runs.rank(runner, checkpoints)
         elif compare:

@@ -22,7 +22,8 @@ class EvalOutputs:
     def __init__(
         self, outputs: Outputs, out: Path | None, plot: Path | None, matrix: Path | None, mistakes: Path | None
     ) -> None:
-        self._outputs, self._folder = outputs, mistakes
+        self._outputs = outputs
+        self._folder = mistakes
         self._results = self._claim("--out", out, ".json", is_results_file)
         self._plot = self._claim("--plot", plot, ".png", is_plot)
         self._matrix = self._claim("--confusion", matrix, ".png", is_plot)
@@ -52,8 +53,8 @@ class EvalOutputs:
             curves = plot_curves({name: run.scores for name, run in runs.items()}, labels)
             self._plot.write(signed_image(curves, ".png", PLOT))
         if self._matrix:
-            title = "At threshold {threshold:g} and IoU {iou:g}".format_map(counts := first.counts)
-            picture = draw_confusion(confusion(first.outcome, counts["iou"]), labels, title)
+            title = "At threshold {threshold:g} and IoU {iou:g}".format_map(first.counts)
+            picture = draw_confusion(confusion(first.outcome, first.counts["iou"]), labels, title)
             self._matrix.write(signed_image(picture, ".png", PLOT))
         worst = mistakes_by_image(first.outcome)
         for output, (number, _, _) in zip(self._mistakes, worst, strict=False):

@@ -34,7 +34,8 @@ from darkserve.system.outputs import Outputs
 
 log = logging.getLogger(__name__)
 
-_ENOUGH_TO_SPARE, _MOST_UNSEEN = 24, 64
+_ENOUGH_TO_SPARE = 24
+_MOST_UNSEEN = 64
 _DARKNET_SUFFIXES = (".cfg", ".weights", ".names", ".data", ".toml")  # discovery would take the file for one of these
 
 
@@ -101,7 +102,8 @@ def quantize(
     class_map: flags.ClassMap = None,
 ) -> None:
     """Pack a model into one smaller file, which is used as any other MODEL is. With --calibrate, it can run in int8."""
-    recipe, device = Recipe(bits, sensitive_bits, _parse_rule(rule), feedback), choose_device(device)
+    recipe = Recipe(bits, sensitive_bits, _parse_rule(rule), feedback)
+    device = choose_device(device)
     checked_in = choose_precision(flags.chosen_precision(precision, half))
     fp16_layers = fp16_layers.strip().lower()
     if not calibrate and (checked_in == "int8" or fp16_layers != "auto"):
@@ -148,7 +150,8 @@ def quantize(
             with closing(runner_of_graph(written, output.stem, device=device, precision=precision)) as packed:
                 return compare(exact, packed, unseen or images)
 
-        comparison, int8 = compared_in("fp32" if checked_in == "int8" else checked_in), None
+        comparison = compared_in("fp32" if checked_in == "int8" else checked_in)
+        int8 = None
         if written.calibration:
             left = sorted(
                 graph.nodes[index].layer for index in eligible_nodes(graph) if index not in written.calibration

@@ -66,7 +66,8 @@ def _lines(report: Report) -> list[str]:
         f"{report.mean_bits:.2f} bits a weight",
         f"Against fp32 on {where}: {_agreement(report.comparison, report.task)}",
     ]
-    if int8 := report.int8:
+    int8 = report.int8
+    if int8:
         left = f", with --fp16-layers {','.join(map(str, int8.fp16_layers))}" if int8.fp16_layers else ""
         lines.append(f"int8 takes {int8.share:.1%} of the FLOPs{left}")
         lines.append(f"In int8, on the same images: {_agreement(int8.comparison, report.task)}")

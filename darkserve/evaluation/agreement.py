@@ -20,10 +20,12 @@ class Agreement(NamedTuple):
 
 
 def agreement(first: Sequence[Detections], second: Sequence[Detections]) -> Agreement:
-    boxes, changes = 0, []
+    boxes = 0
+    changes = []
     for pair in zip(first, second, strict=True):
         for own, other in (pair, pair[::-1]):
-            sure, near = own.scores >= CONFIDENT, other.scores >= NEARLY
+            sure = own.scores >= CONFIDENT
+            near = other.scores >= NEARLY
             boxes += int(sure.sum())
             if sure.any() and near.any():
                 same_class = own.class_ids[sure, None] == other.class_ids[near]

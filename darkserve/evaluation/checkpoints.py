@@ -25,7 +25,8 @@ def find_checkpoints(given: Sequence[Path]) -> list[Path]:
     for path in given:
         if not path.exists():
             raise ModelError(f"{path} does not exist")
-        if not (files := files_in(path, ".weights") if path.is_dir() else [path]):
+        files = files_in(path, ".weights") if path.is_dir() else [path]
+        if not files:
             raise OptionError(f"--weights: {path} holds no .weights file")
         for file in files:
             found.setdefault(file.resolve(), file)
@@ -52,7 +53,8 @@ def detect_with_each(
 ) -> tuple[dict[Path, list[Listed]], list[str]]:
     """The detections of each checkpoint that can be used, and why the others cannot. It changes the runner."""
     runner.defaults = lister.options
-    model, left_out = Model(runner), []
+    model = Model(runner)
+    left_out = []
     found: dict[Path, list[Listed]] = {path: [] for path in checkpoints}
     for chunk in _decoded_chunks(dataset, runner.channels):
         for path, results in list(found.items()):
@@ -61,7 +63,8 @@ def detect_with_each(
                 if results and results[0].model_version != model.version:
                     raise ModelError(f"{path} changed during the run, as training does to its newest checkpoint")
                 for start in range(0, len(chunk), 32):
-                    results += map(lister.finish, batch := model.detect_batch(chunk[start : start + 32]))
+                    batch = model.detect_batch(chunk[start : start + 32])
+                    results += map(lister.finish, batch)
                     advance(len(batch))
             except ModelError as error:
                 left_out.append(str(error) if str(path) in str(error) else f"{path}: {error}")
@@ -81,14 +84,16 @@ def _decoded_chunks(dataset: Dataset, channels: int) -> Iterator[list[np.ndarray
         except ImageError as error:
             raise DatasetError(naming(path, error)) from None
 
-    paths, threads = [sample.image for sample in dataset.samples], min(usable_cores(), 16)
+    paths = [sample.image for sample in dataset.samples]
+    threads = min(usable_cores(), 16)
     chunk: list[np.ndarray] = []
     held = 0
     with ThreadPoolExecutor(threads, "decode") as pool:
         for start in range(0, len(paths), threads):
-            chunk += (decoded := list(pool.map(read, paths[start : start + threads])))
-            if (held := held + sum(pixels.nbytes for pixels in decoded)) >= CHUNK_BYTES or start + threads >= len(
-                paths
-            ):
+            decoded = list(pool.map(read, paths[start : start + threads]))
+            chunk += decoded
+            held += sum(pixels.nbytes for pixels in decoded)
+            if held >= CHUNK_BYTES or start + threads >= len(paths):
                 yield chunk
-                chunk, held = [], 0
+                chunk = []
+                held = 0

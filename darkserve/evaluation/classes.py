@@ -20,7 +20,8 @@ def match_classes(names: Mapping[int, str], used: Collection[int], labels: Label
     """The model's class for each id of `names`, which are in the data set's order. Only an unused id may have none."""
     named = _by_name(names, labels.names)
     in_order = dict(zip(names, range(len(names)), strict=True))
-    same_count, unknown = len(names) == len(labels.names), [id for id in names if id in used and id not in named]
+    same_count = len(names) == len(labels.names)
+    unknown = [id for id in names if id in used and id not in named]
     # A model with no names file has numbers for labels, which say nothing about a class that is called "7".
     if same_count and not labels.named:
         return in_order

@@ -42,7 +42,8 @@ class _Instances(BaseModel):
 
 
 def read_coco(path: Path, labels: Labels, first: Path | None) -> Dataset:
-    instances, problems = _parse(path), []
+    instances = _parse(path)
+    problems = []
     if len({category.id for category in instances.categories}) < len(instances.categories):
         raise DatasetError(f"{path}: two categories have the same id")
     used = {annotation.category_id for annotation in instances.annotations}
@@ -57,8 +58,10 @@ def read_coco(path: Path, labels: Labels, first: Path | None) -> Dataset:
         size = (image.width, image.height) if image.width and image.height else None
         samples[str(image.id)] = Sample(file, image.id, labelled_size=size)
     for number, annotation in enumerate(instances.annotations):
-        place, corners = f"{path}, annotations[{number}]", _corners(annotation)
-        if (sample := samples.get(str(annotation.image_id))) is None:
+        place = f"{path}, annotations[{number}]"
+        corners = _corners(annotation)
+        sample = samples.get(str(annotation.image_id))
+        if sample is None:
             problems.append(f"{place}: no image has the id {annotation.image_id!r}")
         elif annotation.category_id not in names:
             problems.append(f"{place}: no category has the id {annotation.category_id}")
@@ -84,7 +87,8 @@ def _class_names(categories: list[_Category], used: set[int], labels: Labels) ->
 
 def _homes(path: Path) -> list[Path]:
     """Where exports keep the images. COCO and CVAT have annotations/instances_SPLIT.json."""
-    folder, split = path.absolute().parent, path.stem.rpartition("_")[2]
+    folder = path.absolute().parent
+    split = path.stem.rpartition("_")[2]
     homes = [folder / "images", folder / "data"]
     for top in [folder, *[folder.parent] * (folder.name.lower() == "annotations")]:
         homes += [top / "images" / split, top / split, top / "images"]

@@ -9,9 +9,13 @@ from darkserve.evaluation.plot import short_label
 from darkserve.media.fonts import font_for, plain_font
 
 MOST_CLASSES = 80
-_RIGHT, _WRONG = (0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)
-_TEXT, _HEADING, _BORDER = 14, 60, 20
-_BACKGROUND, _OTHERS = -1, -2
+_RIGHT = (0x00, 0x72, 0xB2)
+_WRONG = (0xD5, 0x5E, 0x00)
+_TEXT = 14
+_HEADING = 60
+_BORDER = 20
+_BACKGROUND = -1
+_OTHERS = -2
 
 
 def draw_confusion(
@@ -21,10 +25,12 @@ def draw_confusion(
     places, grid = _grid(cells)
     special = {_BACKGROUND: "(background)", _OTHERS: "(other classes)"}
     names = [special.get(k) or short_label(labels, k, _TEXT) for k in places]
-    fonts, plain = [font_for(name, _TEXT) or plain_font(_TEXT) for name in names], plain_font(_TEXT)
+    fonts = [font_for(name, _TEXT) or plain_font(_TEXT) for name in names]
+    plain = plain_font(_TEXT)
     margin = _BORDER + 10 + round(max(font.getlength(name) for name, font in zip(names, fonts, strict=True)))
     side = max(26, min(80, 640 // len(places)), round(plain.getlength(str(max(grid.values())))) + 6)
-    top, length = _HEADING + margin, side * len(places)
+    top = _HEADING + margin
+    length = side * len(places)
     image = Image.new("RGB", (max(margin + length, 560) + _BORDER, top + length + _BORDER), "white")
     draw = ImageDraw.Draw(image)
     draw.text((_BORDER, _BORDER), f"{title}\nRows are the true classes, and columns the detected ones.", "black", plain)
@@ -34,7 +40,9 @@ def draw_confusion(
         ImageDraw.Draw(strip).text((8, (row + 0.5) * side), name, "black", font, "lm")
         total = sum(grid[places[row], k] for k in places)
         for column, k in enumerate(places):
-            x, y, number = margin + column * side, top + row * side, grid[places[row], k]
+            x = margin + column * side
+            y = top + row * side
+            number = grid[places[row], k]
             depth = number and 0.12 + 0.88 * number / total
             colour = tuple(round(255 + (part - 255) * depth) for part in (_RIGHT if row == column else _WRONG))
             draw.rectangle((x, y, x + side, y + side), colour, "#e0e0e0")

@@ -30,7 +30,8 @@ class Counts(NamedTuple):
 
 def outcome_at(matches: Matches, threshold: float) -> Outcome:
     kept = matches.counted & (matches.found.tags > threshold)
-    true, missed = kept & (matches.objects >= 0), matches.truth.tags == Kind.PLAIN
+    true = kept & (matches.objects >= 0)
+    missed = matches.truth.tags == Kind.PLAIN
     missed[matches.objects[true]] = False
     found = matches.found
     return Outcome(found.where(true), found.where(kept & ~true), matches.truth.where(missed), matches.overlaps[true])
@@ -42,14 +43,18 @@ def count(outcome: Outcome, class_id: int | None = None) -> Counts:
         np.ones(len(boxes.images), bool) if class_id is None else boxes.class_ids == class_id
         for boxes in (outcome.true, outcome.false, outcome.missed)
     )
-    tp, fp, fn, overlap = int(true.sum()), int(false.sum()), int(missed.sum()), float(outcome.overlaps[true].sum())
+    tp = int(true.sum())
+    fp = int(false.sum())
+    fn = int(missed.sum())
+    overlap = float(outcome.overlaps[true].sum())
     found = max(tp + fp, 1)
     return Counts(tp, fp, fn, tp / found, tp / max(tp + fn, 1), 2 * tp / max(2 * tp + fp + fn, 1), overlap / found)
 
 
 def best_threshold(matches: Matches, least: float) -> tuple[float | None, float]:
     """The threshold with the highest F1 over all classes, and that F1. None if no object is found at any."""
-    scores, true = matches.found.tags[matches.counted], matches.objects[matches.counted] >= 0
+    scores = matches.found.tags[matches.counted]
+    true = matches.objects[matches.counted] >= 0
     if not true.any():
         return None, 0.0
     ranked = np.argsort(-scores, kind="stable")
@@ -79,15 +84,20 @@ def confusion(outcome: Outcome, least_iou: float) -> Counter[tuple[int | None, i
     True positives are the diagonal. False detections then pair off with missed objects of other classes, by overlap.
     """
     cells: Counter[tuple[int | None, int | None]] = Counter((k, k) for k in outcome.true.class_ids.tolist())
-    false, missed = outcome.false, outcome.missed
-    lone_false, lone_missed = np.ones(len(false.images), bool), np.ones(len(missed.images), bool)
+    false = outcome.false
+    missed = outcome.missed
+    lone_false = np.ones(len(false.images), bool)
+    lone_missed = np.ones(len(missed.images), bool)
     for image in np.intersect1d(false.images, missed.images).tolist():
-        here, there = false.in_image(image), missed.in_image(image)
+        here = false.in_image(image)
+        there = missed.in_image(image)
         overlaps = iou(false.whole[here], missed.whole[there]) * (
             false.class_ids[here, None] != missed.class_ids[there]
         )
         for row, column in sorted(np.argwhere(overlaps > least_iou).tolist(), key=lambda cell: -overlaps[*cell]):
-            if lone_false[detection := here[row]] and lone_missed[target := there[column]]:
+            detection = here[row]
+            target = there[column]
+            if lone_false[detection] and lone_missed[target]:
                 lone_false[detection] = lone_missed[target] = False
                 cells[int(missed.class_ids[target]), int(false.class_ids[detection])] += 1
     cells.update((None, k) for k in false.class_ids[lone_false].tolist())

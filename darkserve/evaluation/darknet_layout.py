@@ -56,12 +56,14 @@ class _Names(NamedTuple):
 
 
 def read_darknet(path: Path, labels: Labels, first: Path | None) -> Dataset:
-    index, classes = _read_index(path, len(labels.names), first), len(labels.names)
+    index = _read_index(path, len(labels.names), first)
+    classes = len(labels.names)
     samples = [Sample(image, number) for number, image in enumerate(index.images, 1)]
     files = [find_label_file(image) for image in index.images]
     labelled = [(sample, file, Kind.PLAIN) for sample, file in zip(samples, files, strict=True) if file]
     for sample, image in zip(samples, index.difficult, strict=False):
-        if file := find_label_file(image):
+        file = find_label_file(image)
+        if file:
             labelled.append((sample, file, Kind.DIFFICULT))
 
     # Each folder of labels can have a classes.txt of its own, in an order of its own.
@@ -88,7 +90,8 @@ def read_darknet(path: Path, labels: Labels, first: Path | None) -> Dataset:
         for sample, kind, (k, left, top, right, bottom) in rows:
             sample.rows.append((matched[k], kind, left, top, right, bottom))
 
-    if any(files) and (bare := [str(image) for image, file in zip(index.images, files, strict=True) if not file]):
+    bare = [str(image) for image, file in zip(index.images, files, strict=True) if not file]
+    if any(files) and bare:
         log.warning("These have no label file, and count as images with no objects:\n%s", listing(bare))
     if any(map(Path.is_dir, (path, *index.files))):
         warn_of_lone_labels({file.absolute() for file in files if file})
@@ -113,7 +116,8 @@ def _read_data_index(path: Path, classes: int, first: Path | None) -> _Index:
         return find_mentioned(keys[key], path) if missing else found
 
     def require(key: str) -> Path:
-        if found := find(key):
+        found = find(key)
+        if found:
             return found
         raise DatasetError(f"{path}: the {key} list {quoted(keys[key])} is not found")
 
@@ -126,8 +130,10 @@ def _read_data_index(path: Path, classes: int, first: Path | None) -> _Index:
     if not index.names and keys.get("classes", str(classes)) != str(classes):
         log.warning("%s has classes = %s, but the model has %d", path, quoted(keys["classes"]), classes)
     if "difficult" in keys:
-        index.files.append(source := require("difficult"))
-        if len(lines := [line for _, line in list_entries(source)]) != len(index.images):
+        source = require("difficult")
+        index.files.append(source)
+        lines = [line for _, line in list_entries(source)]
+        if len(lines) != len(index.images):
             raise DatasetError(
                 f"{source} has {len(lines)} lines, but needs one for each of the {len(index.images)} images"
             )
@@ -139,14 +145,17 @@ def _read_data_index(path: Path, classes: int, first: Path | None) -> _Index:
 def _read_yaml_index(path: Path, first: Path | None) -> _Index:
     keys = read_yaml(path)
     split = next(filter(None, map(keys.get, ("val", "valid", "validation"))), None)
-    if split is None and (split := keys.get("train")):
+    if split is None and keys.get("train"):
+        split = keys["train"]
         log.warning("%s has no line `val: FOLDER`, so its train split is scored", path)
-    mentions, base = [split] if isinstance(split, str) else split, keys.get("path", "")
+    mentions = [split] if isinstance(split, str) else split
+    base = keys.get("path", "")
     if not (isinstance(mentions, list) and all(isinstance(text, str) for text in (base, *mentions))):
         raise DatasetError(f"{path} has no line `val: FOLDER` that names the folder or the list of the images to score")
     index = _Index([], names=path)
     for mention in mentions:
-        index.files.append(found := _find_split(mention, base, path, keys, first))
+        found = _find_split(mention, base, path, keys, first)
+        index.files.append(found)
         log.info("%s: the split to score is %s", path, found)
         index.images += images_in(found, first, [path.parent])
     return index
@@ -184,7 +193,8 @@ def _guess_names(folders: Iterator[Path], read: Callable[[Path], _Names | None],
         fitting = {}
         for path in _files_named(folder, _OTHER_NAMES_FILES):
             with suppress(ModelError):
-                if (names := read(path)) and len(names.names) == classes and not _is_a_box(names.names[0]):
+                names = read(path)
+                if names and len(names.names) == classes and not _is_a_box(names.names[0]):
                     fitting[names.names] = names
         if len(fitting) > 1:
             sources = " and ".join(str(names.source) for names in fitting.values())
@@ -211,7 +221,8 @@ def _files_named(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 def _folders_of_set(folder: Path, dataset: Path) -> Iterator[Path]:
     """`folder`, and those above it that belong to the data set."""
-    top, folder = Path(os.path.abspath(dataset if dataset.is_dir() else dataset.parent)), Path(os.path.abspath(folder))  # noqa: PTH100
+    top = Path(os.path.abspath(dataset if dataset.is_dir() else dataset.parent))  # noqa: PTH100
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100
     for place in (folder, *folder.parents):
         yield place
         if top not in place.parents and not _PART_OF_A_SET.fullmatch(place.name):
@@ -221,9 +232,11 @@ def _folders_of_set(folder: Path, dataset: Path) -> Iterator[Path]:
 def _read_names(path: Path, classes: int) -> _Names | None:
     """None for a file that says nothing of use."""
     if path.suffix.lower() not in YAML_SUFFIXES:
-        return _Names(path, tuple(names), 0) if (names := read_names(path, classes)) else None
+        names = read_names(path, classes)
+        return _Names(path, tuple(names), 0) if names else None
     keys = read_yaml(path)
-    names, shape = yaml_names(keys, path), keys.get("kpt_shape")
+    names = yaml_names(keys, path)
+    shape = keys.get("kpt_shape")
     is_pose = isinstance(shape, list) and all(
         isinstance(side, str) and re.fullmatch("[0-9]{1,4}", side) for side in shape
     )

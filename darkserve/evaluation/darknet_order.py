@@ -33,7 +33,8 @@ class Lister:
         everything = {"classes": None, "threshold": LEAST_SCORE, "max_detections": MAX_CANDIDATES}
         options = runner.defaults.updated(chosen).model_copy(update=everything)
         self._as_darknet = options.nms > 0 and options.tile is None and not options.agnostic
-        self._nms, self._distance_power = options.nms, runner.graph.detector.distance_power
+        self._nms = options.nms
+        self._distance_power = runner.graph.detector.distance_power
         self.options = options.updated({"nms": 0}) if self._as_darknet else options
 
     @np.errstate(over="ignore", invalid="ignore")  # an untrained network's boxes can be huge

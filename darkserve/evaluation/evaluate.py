@@ -30,9 +30,11 @@ def evaluate(
     """
     if not isinstance(model, Model):
         raise OptionError(f"evaluate takes a model from darkserve.load, not a {type(model).__name__}")
-    runner, criteria = model._runner, Criteria(threshold, iou, points)
+    runner = model._runner
+    criteria = Criteria(threshold, iou, points)
     lister = Lister(runner, {"nms": nms, "letterbox": letterbox, "tile": tile})
-    source, folder = as_path(dataset), as_path(images) if images else None
+    source = as_path(dataset)
+    folder = as_path(images) if images else None
     check_paths(source, folder)
     labelled = read_dataset(source, runner.labels, folder)
     require_labels(labelled, source)

@@ -100,5 +100,6 @@ def _polygon_corners(line: str, values: list[float]) -> tuple[float, float, floa
             f"{quoted(line)} is no polygon in fractions of the image. If it is in pixels, divide by the image's width "
             "and height. If it is a box with keypoints, give the data.yaml that has their kpt_shape"
         )
-    xs, ys = values[::2], values[1::2]
+    xs = values[::2]
+    ys = values[1::2]
     return min(xs), min(ys), max(xs), max(ys)

@@ -51,9 +51,12 @@ def match(dataset: Dataset, results: Sequence[Listed], least_iou: float) -> tupl
     """
     truth, found = _gather(dataset, results)
     count = len(found.images)
-    claims, best, counted = np.full(count, -1), np.zeros(count), np.ones(count, bool)
+    claims = np.full(count, -1)
+    best = np.zeros(count)
+    counted = np.ones(count, bool)
     for image in np.intersect1d(truth.images, found.images).tolist():
-        here, there = found.in_image(image), truth.in_image(image)
+        here = found.in_image(image)
+        there = truth.in_image(image)
         overlaps = iou(found.whole[here], truth.whole[there]) * (found.class_ids[here, None] == truth.class_ids[there])
         plain, difficult = (overlaps * (truth.tags[there] == kind) for kind in (Kind.PLAIN, Kind.DIFFICULT))
         best[here] = plain.max(axis=1)
@@ -61,7 +64,8 @@ def match(dataset: Dataset, results: Sequence[Listed], least_iou: float) -> tupl
         counted[here] = (best[here] > least_iou) | (difficult.max(axis=1) <= least_iou)
 
     def first_come(ranks: np.ndarray) -> Matches:
-        order, objects = np.argsort(ranks, kind="stable"), np.full(count, -1)
+        order = np.argsort(ranks, kind="stable")
+        objects = np.full(count, -1)
         claimed, first = np.unique(claims[order], return_index=True)
         objects[order[first]] = claimed
         return Matches(truth, found, objects, np.where(objects >= 0, best, 0), counted)
@@ -70,9 +74,11 @@ def match(dataset: Dataset, results: Sequence[Listed], least_iou: float) -> tupl
 
 
 def _gather(dataset: Dataset, results: Sequence[Listed]) -> tuple[Boxes, Boxes]:
-    true_parts, found_parts = [], []
+    true_parts = []
+    found_parts = []
     for number, (sample, result) in enumerate(zip(dataset.samples, results, strict=True)):
-        rows, size = sample.truth, np.array(result.image_size * 2)
+        rows = sample.truth
+        size = np.array(result.image_size * 2)
         whole = rows[:, 2:] * size if dataset.relative else rows[:, 2:]
         pixels = whole.clip(0, size) if dataset.relative else whole
         true_parts.append((np.full(len(rows), number), rows[:, 0].astype(int), rows[:, 1], pixels, whole))

@@ -12,7 +12,9 @@ from darkserve.media.decode import decode
 from darkserve.media.fonts import font_for, plain_font
 from darkserve.system.terminal import printable
 
-TRUE, FALSE, MISSED = (0x3C, 0xD6, 0x9E), (0xFF, 0x5C, 0x5C), (0xFF, 0xD5, 0x2E)
+TRUE = (0x3C, 0xD6, 0x9E)
+FALSE = (0xFF, 0x5C, 0x5C)
+MISSED = (0xFF, 0xD5, 0x2E)
 _LEAST_SIDE = 1280  # a smaller image is enlarged, so that its labels fit
 _MOST_TAGS = 200
 
@@ -23,9 +25,11 @@ def draw_mistakes(path: Path, number: int, outcome: Outcome, labels: Sequence[st
     scale = -(-_LEAST_SIDE // max(photo.size))
     photo = photo.resize((photo.width * scale, photo.height * scale))
     size = max(14, max(photo.size) // 80)
-    line, plain = size * 7 // 5, plain_font(size)
+    line = size * 7 // 5
+    plain = plain_font(size)
     image = Image.new("RGB", (max(photo.width, 24 * size), photo.height + 2 * line), "white")
-    on_photo, on_strip = ImageDraw.Draw(photo), ImageDraw.Draw(image)
+    on_photo = ImageDraw.Draw(photo)
+    on_strip = ImageDraw.Draw(image)
 
     def tag(draw: ImageDraw.ImageDraw, x: float, y: float, text: str, colour: tuple[int, int, int]) -> float:
         font = font_for(text, size) or plain

@@ -9,8 +9,12 @@ from darkserve.evaluation.scores import Scores
 from darkserve.media.fonts import font_for, plain_font
 from darkserve.system.terminal import printable
 
-_SIZE, _LEFT, _TOP, _SIDE = (2200, 1500), 170, 130, 1200  # drawn at twice the size, for smooth lines
-_TEXT, _LINE = 32, 52
+_SIZE = (2200, 1500)
+_LEFT = 170
+_TOP = 130
+_SIDE = 1200  # drawn at twice the size, for smooth lines
+_TEXT = 32
+_LINE = 52
 _MOST_RUNS = 4
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f3c8d", "#8c6d31")
 
@@ -24,9 +28,11 @@ def short_label(labels: Sequence[str], class_id: int, size: int) -> str:
 def plot_curves(runs: Mapping[str, Scores], labels: Sequence[str]) -> Image.Image:
     """The mean curve of the first few runs. Behind them are the first run's classes, the commonest of them named."""
     image = Image.new("RGB", _SIZE, "white")
-    draw, font = ImageDraw.Draw(image), plain_font(_TEXT)
+    draw = ImageDraw.Draw(image)
+    font = plain_font(_TEXT)
     for tick in np.linspace(0, 1, 6).tolist():
-        x, y = _LEFT + tick * _SIDE, _TOP + (1 - tick) * _SIDE
+        x = _LEFT + tick * _SIDE
+        y = _TOP + (1 - tick) * _SIDE
         draw.line([(x, _TOP), (x, _TOP + _SIDE)], "#e8e8e8", 2)
         draw.line([(_LEFT, y), (_LEFT + _SIDE, y)], "#e8e8e8", 2)
         draw.text((x, _TOP + _SIDE + 20), f"{tick:.1f}", "black", font, "mt")
@@ -53,7 +59,8 @@ def plot_curves(runs: Mapping[str, Scores], labels: Sequence[str]) -> Image.Imag
     for row in classes[named:]:
         curve(row.curve, "#d4d4d4", 2)
     for place, (text, precision, width) in reversed(list(enumerate(lines))):
-        x, y = _LEFT + _SIDE + 50, _TOP + place * _LINE
+        x = _LEFT + _SIDE + 50
+        y = _TOP + place * _LINE
         curve(precision, _COLOURS[place], width)
         draw.line([(x, y), (x + 60, y)], _COLOURS[place], width)
         draw.text((x + 80, y), text, "black", font_for(text, _TEXT) or font, "lm")

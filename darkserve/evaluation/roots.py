@@ -35,7 +35,8 @@ def locate_all(
         for root, dropped in rules:
             texts = [os.path.join(root, *path[dropped:]) for path in parts]  # noqa: PTH118 (ten times as fast)
             there = [is_folder(os.path.dirname(text)) and exists(Path(text)) for text in texts]  # noqa: PTH120
-            if len(missing := [place for place, found in enumerate(there) if not found]) < len(best.missing):
+            missing = [place for place, found in enumerate(there) if not found]
+            if len(missing) < len(best.missing):
                 best = Located(list(map(Path, texts)), missing, _describe(parts, source, root, dropped))
             if not best.missing:
                 return best

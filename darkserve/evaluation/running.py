@@ -48,7 +48,8 @@ def require_labels(dataset: Dataset, path: Path) -> None:
     if dataset.labelled:
         return
     cure = "Darknet's labels go in a .txt file beside each image."
-    if path.is_dir() and (exported := next(path.glob("*.json"), None)):
+    exported = next(path.glob("*.json"), None) if path.is_dir() else None
+    if exported:
         cure += f" If {exported} holds them in COCO's format, give that file."
     elif path.is_dir() and next(path.rglob("*.xml"), None):
         cure += " XML annotations are not read: export them as YOLO or COCO."
@@ -72,7 +73,8 @@ def detect_all(
 
 
 def check_results(dataset: Dataset, found: Sequence[Detections]) -> None:
-    if cut := sum(result.truncated for result in found):
+    cut = sum(result.truncated for result in found)
+    if cut:
         log.warning("%d of the images gave too many boxes, and only their best are scored", cut)
     refuse(
         [
@@ -90,7 +92,8 @@ def images_per_second(runner: Runner, dataset: Dataset, chosen: Mapping[str, Any
     options = runner.defaults.updated(chosen).model_copy(update={"classes": None})
     images = [decode(sample.image, runner.channels) for sample in dataset.samples[: runner.engine.best_batch]]
     runner.run(images, options)
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while (seconds := time.perf_counter() - start) < _TIMING_SECONDS:
         count += len(runner.run(images, options))
     return count / seconds

@@ -42,8 +42,10 @@ def score(matches: Matches, classes: int, points: int = 0) -> Scores:
 
 
 def _score_class(class_id: int, matches: Matches, points: int) -> ClassScore:
-    own, truth = matches.found.class_ids == class_id, matches.truth.where(matches.truth.class_ids == class_id)
-    precision, objects = _coco_precision(truth, matches.found.where(own)), int((truth.tags == Kind.PLAIN).sum())
+    own = matches.found.class_ids == class_id
+    truth = matches.truth.where(matches.truth.class_ids == class_id)
+    precision = _coco_precision(truth, matches.found.where(own))
+    objects = int((truth.tags == Kind.PLAIN).sum())
     own &= matches.counted
     true = matches.objects[own][np.argsort(-matches.found.tags[own], kind="stable")] >= 0
     darknet_ap = _darknet_ap(true, objects, points)
@@ -68,7 +70,8 @@ def _coco_precision(truth: Boxes, found: Boxes) -> np.ndarray:
     with redirect_stdout(io.StringIO()):
         crowd = (truth.tags != Kind.PLAIN).astype(int)
         scorer = COCOeval(as_coco(truth, "iscrowd", crowd), as_coco(found, "score", found.tags), "bbox")
-        scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [100]  # all sizes together
+        scorer.params.areaRng = scorer.params.areaRng[:1]
+        scorer.params.maxDets = [100]  # all sizes together
         scorer.evaluate()
         scorer.accumulate()
     return scorer.eval["precision"][:, :, 0, 0, 0]

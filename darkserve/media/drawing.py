@@ -55,7 +55,8 @@ def draw_on(pixels: np.ndarray, found: _Detections) -> None:
     corners = np.sort(found.boxes.round().reshape(-1, 2, 2), axis=1)  # YOLOv1's sizes can be negative
     boxes = corners.clip(0, (width - 1, height - 1)).reshape(-1, 4).astype(int).tolist()
     for (x1, y1, x2, y2), class_id in zip(boxes[::-1], found.class_ids[::-1].tolist(), strict=True):
-        box, colour = pixels[y1 : y2 + 1, x1 : x2 + 1], _colour_row(class_id, width)[: x2 + 1 - x1]
+        box = pixels[y1 : y2 + 1, x1 : x2 + 1]
+        colour = _colour_row(class_id, width)[: x2 + 1 - x1]
         box[:line] = box[-line:] = colour
         box[:, :line] = box[:, -line:] = colour[:line]
     for left, top, tag in _tags(found, boxes, width, text_size)[::-1]:
@@ -71,19 +72,25 @@ def _colour_row(class_id: int, width: int) -> np.ndarray:
 
 def _tags(found: _Detections, boxes: list[list[int]], width: int, text_size: int) -> list[tuple[int, int, np.ndarray]]:
     """Each with its left and top: above its box's corner or, where that is taken or off the image, further down."""
-    plain, scores, tags = plain_font(text_size), found.scores.tolist(), []
+    plain = plain_font(text_size)
+    scores = found.scores.tolist()
+    tags = []
     taken = np.zeros((3, len(boxes)), int)  # left, right and top
     for k, (label, class_id) in enumerate(zip(found.labels[:_MOST_TAGS], found.class_ids.tolist(), strict=False)):
         name = " ".join(label.split())
         name = name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 3] + "..."
-        if (font := font_for(name, text_size)) is None:
-            name, font = f"#{class_id}", plain
+        font = font_for(name, text_size)
+        if font is None:
+            name = f"#{class_id}"
+            font = plain
         # Numbers have their own font: one for another script may lack digits, or would set them right to left.
         track = [] if found.track_ids is None else [(f"#{found.track_ids[k]}", plain)]
         words = [(name, font), *track, (f"{scores[k]:.0%}", plain)]
         tag = np.concatenate([_word(*word, text_size, class_id) for word in words], axis=1)
-        height, left = len(tag), max(0, min(boxes[k][0], width - tag.shape[1]))
-        right, first = left + tag.shape[1], max(0, boxes[k][1] - height)
+        height = len(tag)
+        left = max(0, min(boxes[k][0], width - tag.shape[1]))
+        right = left + tag.shape[1]
+        first = max(0, boxes[k][1] - height)
         beside = taken[2, (taken[0] < right) & (left < taken[1])].tolist()
         tops = range(first, first + _MOST_LINES * height, height)
         top = next((top for top in tops if all(abs(top - other) >= height for other in beside)), first)
@@ -98,7 +105,8 @@ def _word(text: str, font: Font, text_size: int, class_id: int) -> np.ndarray:
 
 
 def _new_word(text: str, font: Font, text_size: int, class_id: int) -> np.ndarray:
-    margin, height = text_size // 4, text_size * 7 // 5
+    margin = text_size // 4
+    height = text_size * 7 // 5
     image = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, height), class_colour(class_id))
     ImageDraw.Draw(image).text((margin, height / 2), text, fill="black", font=font, anchor="lm")
     return np.asarray(image)
