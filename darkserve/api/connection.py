@@ -5,7 +5,6 @@ offers an upgrade, and lets a client finish sending a body that has been refused
 """
 
 import asyncio
-import resource
 from collections import deque
 from collections.abc import Sized
 from contextlib import suppress
@@ -14,6 +13,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from darkserve.system.resources import descriptor_limit
 
 MAX_HEAD_BYTES = 1 << 16  # the address and the headers
 SPARE_DESCRIPTORS = 256  # for the engines' sockets, models' files, and a GPU's driver
@@ -67,7 +68,7 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
         self._start_idle_timer()
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        descriptors = descriptor_limit()
         if self._idle and len(self.connections) > max(descriptors - SPARE_DESCRIPTORS, descriptors // 4) > 0:
             oldest = next(iter(self._idle))
             oldest._unset_keepalive_if_required()

@@ -118,8 +118,10 @@ def eval(
     mistakes: Annotated[Path | None, _output(metavar="DIR", help="Draw the images with the most mistakes.")] = None,
     overwrite: Overwrite = False,
     as_json: flags.Json = False,
-    nms: Annotated[float | None, _detection(help="The overlap limit; 0 turns NMS off.", show_default="0.45")] = None,
-    letterbox: Annotated[bool | None, _detection(help="Keep the aspect ratio.", show_default="the cfg's")] = None,
+    nms: Annotated[
+        float | None, _detection(help="The overlap limit; 0 turns NMS off.", show_default="the model's")
+    ] = None,
+    letterbox: Annotated[bool | None, _detection(help="Keep the aspect ratio.", show_default="the model's")] = None,
     tile: Annotated[str | None, _detection(help="Also search tiles: auto, or a side in pixels.")] = None,
     device: flags.Device = "auto",
     precision: flags.Precision = None,

@@ -10,7 +10,7 @@ from darkserve import options
 from darkserve.errors import OptionError
 from darkserve.options import chosen_precision as chosen_precision
 
-MODEL_HELP = "A .cfg file, a folder that holds one, a packed file, or a name from `darkserve pull`."
+MODEL_HELP = "A .cfg or .onnx file, a folder that holds one, a packed file, or a name from `darkserve pull`."
 
 
 def _model_flag(flag: str, help: str, metavar: str | None = None) -> typer.models.OptionInfo:

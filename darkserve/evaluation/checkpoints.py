@@ -20,14 +20,14 @@ CHUNK_BYTES = 512 << 20  # of decoded images. Each checkpoint is loaded once for
 
 
 def find_checkpoints(given: Sequence[Path]) -> list[Path]:
-    """The files, and the .weights files of the folders, each once."""
+    """The files, and each folder's .weights files or else its .onnx files, each once."""
     found: dict[Path, Path] = {}
     for path in given:
         if not path.exists():
             raise ModelError(f"{path} does not exist")
-        files = files_in(path, ".weights") if path.is_dir() else [path]
+        files = (files_in(path, ".weights") or files_in(path, ".onnx")) if path.is_dir() else [path]
         if not files:
-            raise OptionError(f"--weights: {path} holds no .weights file")
+            raise OptionError(f"--weights: {path} holds no .weights file, and no .onnx file")
         for file in files:
             found.setdefault(file.resolve(), file)
     return list(found.values())

@@ -30,7 +30,7 @@ class Lister:
         """The model's own options apply, with the `chosen` ones, but for all classes and down to the lowest scores."""
         runner.require("detect")
         assert runner.graph.detector
-        everything = {"classes": None, "threshold": LEAST_SCORE, "max_detections": MAX_CANDIDATES}
+        everything = {"classes": None, "best_class": False, "threshold": LEAST_SCORE, "max_detections": MAX_CANDIDATES}
         options = runner.defaults.updated(chosen).model_copy(update=everything)
         self._as_darknet = options.nms > 0 and options.tile is None and not options.agnostic
         self._nms = options.nms

@@ -4,12 +4,10 @@ import gc
 import ipaddress
 import logging
 import os
-import resource
 import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -22,6 +20,7 @@ from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import Settings
 from darkserve.serve.supervisor import HttpServer, MakeServer, Supervisor, stop_on_signals
 from darkserve.serve.worker.worker import Worker
+from darkserve.system.resources import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +32,7 @@ def run_server(settings: Settings, make_server: MakeServer) -> None:
     url = url_of(listeners[0])
     log.info("Listening on %s with %s", url, f"--workers {settings.workers}" if settings.workers else "one process")
     on_ready = partial(log.info, "Ready at %s", url)
-    with suppress(ValueError):  # each connection is a file, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     prepare_interpreter()
     shared = SharedState(settings)
     if settings.workers:

@@ -1,12 +1,13 @@
 """Gives freed memory back to the system. These calls are glibc's; other allocators need no asking."""
 
 import ctypes
+import sys
 
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 MOST_KEPT = 2 << 20
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def trim_heap() -> None:

@@ -1,11 +1,15 @@
-"""The cores and memory that this process may use, which in a container are fewer than the machine has."""
+"""The cores, memory and file descriptors that this process may use. A container has fewer than its machine."""
 
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+if sys.platform != "win32":
+    import resource
 
 PROC = Path("/proc/self")
 
@@ -13,6 +17,20 @@ PROC = Path("/proc/self")
 def usable_cores() -> int:
     """The cores that the affinity mask allows, or the cgroup's CPU quota rounded up, whichever is less."""
     return min([_allowed_cores(), *_cpu_quotas()])
+
+
+def descriptor_limit() -> int:
+    """How many files and sockets may be open at once."""
+    if sys.platform == "win32":
+        return 512  # sockets, in an event loop that uses `select`
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def raise_descriptor_limit() -> None:
+    """As far as the system allows. Each connection is a file, and the usual soft limit is 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def usable_memory() -> int:
