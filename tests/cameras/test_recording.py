@@ -153,9 +153,9 @@ def test_a_full_disk_stops_the_files_loudly_and_not_the_detection(detect, tmp_pa
 
 
 def test_a_file_that_got_nothing_is_not_left_behind(tmp_path):
-    with closing(LiveFile(tmp_path / "a")) as file:
+    with closing(LiveFile(tmp_path / "removed/a")) as file:
         file.write(b"")
-    assert not list(tmp_path.iterdir())
+    assert not list((tmp_path / "removed").iterdir())
 
 
 def test_a_reader_that_stalls_holds_up_neither_the_recording_nor_a_stop(detect, tmp_path):

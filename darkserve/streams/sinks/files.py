@@ -77,6 +77,7 @@ class LiveFile:
         if self._keep_name:
             self.path = Path(os.path.realpath(self.path))
             _move_aside(self.path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)  # a job that deletes old recordings may have removed it
         file = _create_new(self.path)
         self.path = Path(file.name)
         return file
