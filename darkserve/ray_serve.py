@@ -16,8 +16,8 @@ from ray import serve
 from darkserve.api.app import Application
 from darkserve.cli.serve import configure_from_environment
 from darkserve.errors import OptionError
+from darkserve.serve.engine.on_disk import find_models
 from darkserve.serve.engine.service import EngineService
-from darkserve.serve.engine.source import find_sources
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.launch import prepare_interpreter
 from darkserve.serve.worker.worker import Worker
@@ -40,7 +40,7 @@ class Replica:
             raise OptionError("A replica has one device, which Ray chooses. Set DARKSERVE_DEVICE to cuda or cpu")
         prepare_interpreter()
         shared, ready = SharedState(settings), Future[None]()
-        engine = EngineService(shared, 0, find_sources(settings))
+        engine = EngineService(shared, 0, find_models(settings))
         threading.Thread(target=_run_engine, args=(engine, ready), name="engine", daemon=True).start()
         await asyncio.wrap_future(ready)
         self._gateway = Worker(shared, 0)

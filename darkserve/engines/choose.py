@@ -63,6 +63,13 @@ def gpu_index(device: str) -> int:
     return int(device.removeprefix("cuda:"))
 
 
+def free_gpu_bytes(index: int) -> int:
+    from darkserve.engines import cuda
+
+    with cuda.using(index) as free:
+        return free
+
+
 def open_engine(graph: Graph, device: str, precision: Precision) -> Engine:
     """`device` is one that `choose_device` gave. A back end is imported only when it is used."""
     global _gpu_process

@@ -14,8 +14,8 @@ from typing import NoReturn
 from PIL import Image
 
 from darkserve.errors import OptionError
+from darkserve.serve.engine.on_disk import find_models
 from darkserve.serve.engine.service import EngineService
-from darkserve.serve.engine.source import find_sources
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import Settings
 from darkserve.serve.supervisor import HttpServer, MakeServer, Supervisor, stop_on_signals
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def run_server(settings: Settings, make_server: MakeServer) -> None:
-    sources = find_sources(settings)  # slips in the flags show before anything starts
+    models = find_models(settings)  # slips in the flags show before anything starts
     listeners = _listen(settings)
     warn_if_open(listeners[0].getsockname()[0], settings.api_key)
     url = url_of(listeners[0])
@@ -36,9 +36,9 @@ def run_server(settings: Settings, make_server: MakeServer) -> None:
     prepare_interpreter()
     shared = SharedState(settings)
     if settings.workers:
-        Supervisor(shared, sources, listeners, make_server).run(on_ready)
+        Supervisor(shared, models, listeners, make_server).run(on_ready)
     else:
-        _run_as_one(make_server(Worker(shared, 0)), EngineService(shared, 0, sources), listeners[0], on_ready)
+        _run_as_one(make_server(Worker(shared, 0)), EngineService(shared, 0, models), listeners[0], on_ready)
 
 
 def prepare_interpreter() -> None:

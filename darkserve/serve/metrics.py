@@ -37,7 +37,8 @@ _FAMILIES = {
     "restarts": _Family("Processes that died and were started again", ("process",)),
 }
 _ROW = len(_SECONDS) + 2  # a series is its sum, and then the count in each bucket
-_MOST_SERIES, _KEY_BYTES = 1 << 14, 1 << 22
+_MOST_SERIES = 1 << 14
+_KEY_BYTES = 1 << 22
 
 
 class Metrics:
@@ -52,7 +53,8 @@ class Metrics:
     def record(self, *key: str, value: float = 1) -> None:
         """Adds to a counter, or observes in a histogram. `key` is the metric's name, and then its labels' values."""
         with self._lock:
-            if (start := self._starts.get(key)) is None and (start := self._add(key)) is None:
+            start = self._starts[key] if key in self._starts else self._add(key)
+            if start is None:
                 return
             self._values[start] += value
             self._values[start + 1 + bisect_left(_FAMILIES[key[0]].buckets, value)] += 1
@@ -62,15 +64,16 @@ class Metrics:
         return zip(keys, np.reshape(self._values, (-1, _ROW)), strict=False)
 
     def _lines(self) -> bytes:
-        """Whole ones only: the writer may be in the middle of the last, or have died there."""
+        """The keys' whole lines. The writer may be in the middle of the last, or have died there."""
         return self._keys[: self._keys.rfind(b"\n", 0, self._keys.find(b"\0")) + 1]
 
     def _add(self, key: tuple[str, ...]) -> int | None:
-        """None once the memory is full: that series then goes uncounted."""
+        """Where a new series starts. None once the memory is full: that series then goes uncounted."""
         if not self._starts:
             self._starts = {known: _ROW * number for number, (known, _) in enumerate(self.series())}
         if key not in self._starts and len(self._starts) < _MOST_SERIES:
-            line, end = json.dumps(key).encode() + b"\n", len(self._lines())
+            line = json.dumps(key).encode() + b"\n"
+            end = len(self._lines())
             if end + len(line) < _KEY_BYTES:
                 self._keys[end : end + len(line)] = line
                 self._starts[key] = _ROW * len(self._starts)
@@ -79,7 +82,8 @@ class Metrics:
 
 class Scrape(Collector):
     def __init__(self, processes: Iterable[Metrics], gauges: Iterable[Metric]) -> None:
-        self._processes, self._gauges = processes, gauges
+        self._processes = processes
+        self._gauges = gauges
 
     def collect(self) -> Iterable[Metric]:
         totals: dict[str, dict[tuple[str, ...], np.ndarray]] = {name: {} for name in _FAMILIES}

@@ -3,6 +3,7 @@
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
 RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds, and RIG_CONCURRENCY how many batches it runs at
 once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone.
+RIG_MOST_ENGINES is how many the host has room for, and RIG_BROKEN_ENGINE the rank of one that cannot start.
 While $TMPDIR/mute exists, it is killed in place of each reply.
 """
 
@@ -108,15 +109,23 @@ class RiggedEngine(ReferenceEngine):
 def main():
     from darkserve import cli
     from darkserve.formats import loader
-    from darkserve.serve.engine import peer, repository, service, status
-    from darkserve.serve.ipc import heartbeat
+    from darkserve.serve.engine import capacity, peer, repository, service, status
+    from darkserve.serve.ipc import heartbeat, state
     from darkserve.serve.worker import client, worker
 
-    send, reply, close = client.EngineClient._send, peer.Peer.reply, status.StatusBoard.close
+    flush, reply, close = client.EngineClient._flush, peer.Peer.reply, status.StatusBoard.close
+    load_all = repository.Repository.load_all
 
-    def send_and_note(self, message):
-        send(self, message)
-        note("sent" if isinstance(message, client.Submit) else "cancelled")
+    def flush_and_note(self):
+        messages = list(self._outgoing)
+        flush(self)
+        for message in messages:
+            note("sent" if isinstance(message, client.Submit) else "cancelled")
+
+    def load_unless_broken(self):
+        if str(self._slot.rank) == os.environ.get("RIG_BROKEN_ENGINE"):
+            raise DeviceError("the card takes no more processes")
+        load_all(self)
 
     def reply_unless_mute(self, requests):
         if Path(os.environ["TMPDIR"], "mute").exists():
@@ -132,8 +141,12 @@ def main():
             raise RuntimeError("the task's cause")
 
     peer.Peer.reply, status.StatusBoard.close = reply_unless_mute, close_late
-    client.EngineClient._send, loader.open_engine, service.choose_device = send_and_note, RiggedEngine, str
+    client.EngineClient._flush, loader.open_engine, service.choose_device = flush_and_note, RiggedEngine, str
     worker.trim_heap = trim_unless_broken
+    repository.Repository.load_all = load_unless_broken
+    state.most_engines = lambda devices, workers: int(os.environ.get("RIG_MOST_ENGINES", 1))
+    capacity.free_gpu_bytes = lambda index: 80 * 10**9
+    capacity.SMALL_NETWORK_SECONDS = 60
     if "RIG_PATIENCE" in os.environ:
         heartbeat.LEAST_SECONDS = heartbeat.MOST_SECONDS = repository.AWAY_SECONDS = float(os.environ["RIG_PATIENCE"])
     cli.main()

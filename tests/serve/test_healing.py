@@ -69,7 +69,7 @@ def test_one_process_fails_its_probes_while_its_engine_hangs(detector_cfg):
 def test_a_slow_load_a_long_batch_a_rest_and_a_pause_of_the_whole_server_are_no_hangs(detector_cfg):
     slow = {**IMPATIENT, "RIG_SLOW_WARM": "1"}
     with Server(detector_cfg, workers=1, rigged=True, env=slow, wait=False) as server:
-        server.wait_for_log("colours: cfg")
+        server.wait_for_log("colours: model")
         time.sleep(1.5 * PATIENCE)
         (server.folder / "warm").touch()
         server.wait_until_ready()

@@ -9,7 +9,7 @@ import numpy as np
 
 import darkserve
 from darkserve.formats import loader
-from darkserve.serve.engine import source
+from darkserve.serve.engine import on_disk
 from tests import networks
 from tests.networks import detector_arrays, encoded, scene, write_weights
 from tests.serve.running import RED, Server, labels, refusal, until
@@ -193,5 +193,5 @@ def test_weights_that_change_while_they_are_read_are_read_again(detector_cfg, mo
 
     monkeypatch.setattr(loader, "read_weights", read_and_meddle)
     settings = SimpleNamespace(weights=None, names=None, class_map=None, size=None, precision=None)
-    runner = source.Source("colours", str(detector_cfg), settings, required=True).read().open("reference")
+    runner = on_disk.ModelOnDisk("colours", str(detector_cfg), settings, required=True).read().open("reference")
     assert runner.version == version_of(weights)

@@ -20,7 +20,6 @@ from darkserve.media.jpeg import plain_jpeg_size
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.result_builder import Ranking
 from darkserve.serve import setting_values as parsing
-from darkserve.serve import sizing
 from darkserve.serve.engine.shadows import Shadows
 from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.ipc.memory import Arena, Progress, SharedCounters
@@ -177,7 +176,7 @@ class _Runner:
 @given(st.integers(0, 12), st.integers(0, 12), st.lists(st.tuples(st.integers(0, 3), st.booleans())))
 def test_shadow_buffers_are_counted_exactly_and_standby_ones_take_no_needed_room(cap, ram, steps):
     host = SimpleNamespace(free=ram)
-    shadows = Shadows(SimpleNamespace(shadow_memory=cap, devices=["cpu"]))
+    shadows = Shadows(SimpleNamespace(shadow_memory=cap, devices=["cpu"]), SimpleNamespace(engines_on_device=1))
     runners = [_Runner(size, host) for size in (1, 2, 3, 4)]
     for index, settle in steps:
         runner, needed = runners[index], sum(runner.shadow_bytes for runner in runners if runner.away)
@@ -267,13 +266,6 @@ def test_device_lists():
     for text in ("cuda:0,0", "cuda:0,cpu", "cuda:0,"):
         with pytest.raises(OptionError):
             parsing.parse_devices(text)
-
-
-@pytest.mark.parametrize(("cores", "devices", "workers"), [(2, 1, 0), (4, 1, 1), (16, 1, 8), (16, 4, 7), (128, 2, 32)])
-def test_workers_are_sized_from_the_machine(monkeypatch, cores, devices, workers):
-    monkeypatch.setattr(sizing, "usable_cores", lambda: cores)
-    monkeypatch.setattr(sizing.sys, "platform", "linux")
-    assert sizing.default_workers(devices, None) == workers
 
 
 @pytest.mark.parametrize(

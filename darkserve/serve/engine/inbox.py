@@ -14,21 +14,22 @@ from darkserve.runtime.request import Request
 from darkserve.serve.engine.monitor import EngineMonitor
 from darkserve.serve.engine.peer import Peer, PeerRequest
 from darkserve.serve.engine.status import StatusBoard
-from darkserve.serve.ipc.state import SharedState
+from darkserve.serve.ipc.memory import Arena
+from darkserve.serve.ipc.state import EngineSlot
 
 
 class WorkerInbox:
     def __init__(
         self,
-        shared: SharedState,
-        index: int,
+        slot: EngineSlot,
+        arenas: Sequence[Arena],
         board: StatusBoard,
         monitor: EngineMonitor,
         cancel: Callable[[Sequence[Request]], None],
     ) -> None:
-        self._arenas = shared.arenas
-        self._channel = shared.channels[index]
-        self._metrics = shared.metrics["engine", index]
+        self._arenas = arenas
+        self._channel = slot.channel
+        self._metrics = slot.metrics
         self._board = board
         self._monitor = monitor
         self._cancel = cancel

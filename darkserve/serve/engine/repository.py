@@ -1,4 +1,4 @@
-"""Keeps one device's models in step with their files: it loads them, tries failed ones again, and does --watch."""
+"""Keeps one engine's models in step with their files: it loads them, tries failed ones again, and does --watch."""
 
 import logging
 import threading
@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from darkserve.errors import ModelError
-from darkserve.serve.engine.source import Source, in_folder
+from darkserve.serve.engine.on_disk import ModelOnDisk, in_folder
 from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.engine.store import Store
-from darkserve.serve.ipc.state import SharedState
+from darkserve.serve.ipc.state import EngineSlot, SharedState
 
 log = logging.getLogger(__name__)
 
@@ -24,28 +24,28 @@ class Repository:
     def __init__(
         self,
         shared: SharedState,
-        index: int,
+        slot: EngineSlot,
         board: StatusBoard,
         store: Store,
-        sources: Sequence[Source],
+        models: Sequence[ModelOnDisk],
         restarted: bool,
     ) -> None:
         self._shared = shared
         self._settings = shared.settings
-        self._metrics = shared.metrics["engine", index]
+        self._slot = slot
         self._board = board
         self._store = store
         self._restarted = restarted
-        if self._settings.default_model or (sources and sources[0].required):
-            self._shared.set_default_model(sources[0].name)
+        if self._settings.default_model or (models and models[0].required):
+            self._shared.set_default_model(models[0].name)
         board.announce(default=self._shared.default_model)
-        for source in sources:
-            store.add(source)
+        for on_disk in models:
+            store.add(on_disk)
 
     def load_all(self) -> None:
         """At the first start, a broken MODEL ends the server. After a restart, it must not hold back the others."""
-        for source in self._store.sources.values():
-            self._load(source, must=source.required and not self._restarted)
+        for on_disk in self._store.on_disk.values():
+            self._load(on_disk, must=on_disk.required and not self._restarted)
         if not (self._served() or self._settings.watch or self._restarted):
             raise ModelError("None of the models could be loaded")
         self._update_readiness()
@@ -55,47 +55,48 @@ class Repository:
         while not stop.wait(POLL_SECONDS):
             if self._settings.watch:
                 self._add_new_models()
-            for source in list(self._store.sources.values()):
-                self._follow(source)
+            for on_disk in list(self._store.on_disk.values()):
+                self._follow(on_disk)
 
     def _add_new_models(self) -> None:
         with suppress(OSError):  # the folder may be in the middle of being replaced
-            for source in in_folder(self._settings):
-                if source.name not in self._store.sources:
-                    self._store.add(source)
+            for on_disk in in_folder(self._settings):
+                if on_disk.name not in self._store.on_disk:
+                    self._store.add(on_disk)
 
-    def _follow(self, source: Source) -> None:
+    def _follow(self, on_disk: ModelOnDisk) -> None:
         watch = self._settings.watch
-        served = self._board.models[source.name].version
-        if watch and source.seconds_away() >= AWAY_SECONDS:
-            if served or not source.required:
-                self._unload(source)
-        elif (watch or not served) and (source.has_changed() or time.monotonic() >= source.retry_at):
-            taken = self._load(source)
-            self._metrics.record("reloads", "taken" if taken else "refused")
+        served = self._board.models[on_disk.name].version
+        if watch and on_disk.seconds_away() >= AWAY_SECONDS:
+            if served or not on_disk.required:
+                self._unload(on_disk)
+        elif (watch or not served) and (on_disk.has_changed() or time.monotonic() >= on_disk.retry_at):
+            taken = self._load(on_disk)
+            if self._slot.rank == 0:  # every engine of the device makes the same reload
+                self._slot.metrics.record("reloads", "taken" if taken else "refused")
             self._update_readiness()
 
-    def _load(self, source: Source, must: bool = False) -> bool:
+    def _load(self, on_disk: ModelOnDisk, must: bool = False) -> bool:
         started = time.monotonic()
-        old = self._board.models[source.name].version
-        source.retry_at = float("inf")
+        old = self._board.models[on_disk.name].version
+        on_disk.retry_at = float("inf")
         try:
-            loaded = self._store.load(source.name)
+            loaded = self._store.load(on_disk.name)
         except ModelError as error:
             if must:
                 raise
-            log.error("%s %s: %s", source.name, f"stays at version {old.id}" if old else "is not served", error)
+            log.error("%s %s: %s", on_disk.name, f"stays at version {old.id}" if old else "is not served", error)
             if self._restarted and not old:  # it may have served before, so the cause may pass with no file changed
-                source.retry_pause = min(2 * source.retry_pause or FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
-                source.retry_at = time.monotonic() + source.retry_pause
+                on_disk.retry_pause = min(2 * on_disk.retry_pause or FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+                on_disk.retry_at = time.monotonic() + on_disk.retry_pause
             return False
-        log.info("%s: %s (%.1f s)", source.name, loaded, time.monotonic() - started)
+        log.info("%s: %s (%.1f s)", on_disk.name, loaded, time.monotonic() - started)
         return True
 
-    def _unload(self, source: Source) -> None:
-        why = f"{source.path} has been missing for {AWAY_SECONDS:g} s"
-        log.warning("%s is unloaded: %s", source.name, why)
-        self._store.unload(source, why)
+    def _unload(self, on_disk: ModelOnDisk) -> None:
+        why = f"{on_disk.path} has been missing for {AWAY_SECONDS:g} s"
+        log.warning("%s is unloaded: %s", on_disk.name, why)
+        self._store.unload(on_disk, why)
         self._update_readiness()
 
     def _served(self) -> list[str]:
@@ -104,7 +105,7 @@ class Repository:
     def _update_readiness(self) -> None:
         """The only model becomes the default, and stays it. One that is alone after a restart may just be the first."""
         served = self._served()
-        if len(served) == 1 and not (self._shared.default_model or (self._restarted and len(self._store.sources) > 1)):
+        if len(served) == 1 and not (self._shared.default_model or (self._restarted and len(self._store.on_disk) > 1)):
             self._shared.set_default_model(served[0])
         self._board.announce(default=self._shared.default_model)  # apart, so that all workers know before any is ready
         self._board.announce(ready=True)

@@ -9,10 +9,11 @@ from contextlib import suppress
 from darkserve.engines.choose import choose_device
 from darkserve.runtime.executor import Executor
 from darkserve.runtime.request import Request
+from darkserve.serve.engine.capacity import useful_engines
 from darkserve.serve.engine.inbox import WorkerInbox
 from darkserve.serve.engine.monitor import EngineMonitor
+from darkserve.serve.engine.on_disk import ModelOnDisk
 from darkserve.serve.engine.repository import Repository
-from darkserve.serve.engine.source import Source
 from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.engine.store import Store
 from darkserve.serve.ipc.state import SharedState
@@ -25,19 +26,22 @@ STOP_SECONDS = 10  # for a batch or a load that is under way
 
 
 class EngineService:
-    def __init__(self, shared: SharedState, index: int, sources: Sequence[Source], restarted: bool = False) -> None:
+    def __init__(self, shared: SharedState, index: int, models: Sequence[ModelOnDisk], restarted: bool = False) -> None:
+        slot = shared.engines[index]
         self.has_started = False
         self._settings = shared.settings
-        self._channel = shared.channels[index]
-        self._heartbeat = shared.heartbeats[index]
-        self._sources = sources
+        self._slot = slot
+        # A device's first engine decides, once, how many there are.
+        decides = not (shared.settings.engines or slot.rank or restarted)
+        self._most_engines = shared.most_engines if decides else 1
+        self._models = models
         self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()  # failures, and None to stop
         self._stopping = threading.Event()
-        self._board = StatusBoard(shared.settings.devices[index])
-        self._monitor = EngineMonitor(shared.metrics["engine", index], self._endings.put)
-        self._inbox = WorkerInbox(shared, index, self._board, self._monitor, self._cancel)
-        self._store = Store(shared, index, self._board, self._endings.put)
-        self._repository = Repository(shared, index, self._board, self._store, sources, restarted)
+        self._board = StatusBoard(slot.device)
+        self._monitor = EngineMonitor(slot.metrics, self._endings.put)
+        self._inbox = WorkerInbox(slot, shared.arenas, self._board, self._monitor, self._cancel)
+        self._store = Store(shared.settings, slot, self._board, self._endings.put)
+        self._repository = Repository(shared, slot, self._board, self._store, models, restarted)
         self._executor = Executor(self._store, self._inbox, self._monitor)
 
     def run(self, on_ready: Callable[[], object]) -> None:
@@ -60,7 +64,7 @@ class EngineService:
         self._endings.put(None)
 
     def _beat_until_end(self) -> BaseException | None:
-        heartbeat = self._heartbeat
+        heartbeat = self._slot.heartbeat
         while True:
             if self._monitor.has_progressed():
                 heartbeat.beat()
@@ -73,7 +77,7 @@ class EngineService:
         self._stopping.set()
         if self._settings.workers:  # the process ends now, and the next engine needs the channel
             return
-        self._channel.close()
+        self._slot.channel.close()
         for thread in threads:
             thread.join(STOP_SECONDS)
         if self._executor.stop(STOP_SECONDS) and not any(thread.is_alive() for thread in threads):
@@ -95,13 +99,22 @@ class EngineService:
         return thread
 
     def _keep_models(self, on_ready: Callable[[], object]) -> None:
-        with self._heartbeat.loading():
-            if self._sources:
-                self._sources[0].read_ahead()  # while CUDA starts
+        with self._slot.heartbeat.loading():
+            if self._models:
+                self._models[0].read_ahead()  # while CUDA starts
             self._board.announce(device=choose_device(self._board.status.device))
         self._repository.load_all()
+        if self._most_engines > 1:
+            self._choose_engine_count()
         if self._settings.workers and self._store.on_gpu:  # from here on, only a load makes large arrays
             free_large_blocks_at_once()
         self.has_started = True
         on_ready()
         self._repository.poll(self._stopping)
+
+    def _choose_engine_count(self) -> None:
+        budget = self._settings.gpu_memory
+        if budget and self._settings.watch:  # a model that comes later may need all of it
+            return
+        with self._slot.heartbeat.loading(), self._store.all_leased() as runners:
+            self._slot.engines_on_device = useful_engines(runners, self._most_engines, budget)

@@ -1,10 +1,11 @@
-"""One device's models: which are on it, which wait in shadow buffers, and which only on disk."""
+"""One engine's models: which are on its device, which wait in shadow buffers, and which only on disk."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,13 +16,13 @@ from darkserve.formats.loader import HostModel
 from darkserve.options import ClassifyOptions
 from darkserve.runtime.batch import ModelLease, is_fatal
 from darkserve.runtime.runner import Runner
+from darkserve.serve.engine.on_disk import ModelOnDisk
 from darkserve.serve.engine.shadows import Shadows
-from darkserve.serve.engine.source import Source
 from darkserve.serve.engine.status import StatusBoard
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc.messages import ModelStatus, State, Version
-from darkserve.serve.ipc.state import QUEUES, SharedState
-from darkserve.serve.settings import human
+from darkserve.serve.ipc.state import QUEUES, EngineSlot
+from darkserve.serve.settings import Settings, human
 from darkserve.system.heap import trim_heap
 
 log = logging.getLogger(__name__)
@@ -38,23 +39,26 @@ class Loaded:
     available: bool = False  # on the device, and not about to leave it
     last_used: float = 0.0
     weight_bytes: int = 0  # when it was last on the device
-    just_came: bool = True  # to the device, and has not answered yet
-    settling: bool = False
+    first_batch_due: bool = True  # it has come to the device, and has not answered yet
+    settling: bool = False  # `_settle` is queued for it
 
 
 class Store:
     """A batch holds a lease on its model, and a leased model stays on the device."""
 
-    def __init__(self, shared: SharedState, index: int, board: StatusBoard, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, settings: Settings, slot: EngineSlot, board: StatusBoard, fail: Callable[[Exception], None]
+    ) -> None:
         self.concurrency = 1  # until a model has been loaded, and its engine has said
         self.on_gpu = False
-        self._settings = shared.settings
-        self._metrics = shared.metrics["engine", index]
-        self._heartbeat = shared.heartbeats[index]
+        self._settings = settings
+        self._slot = slot
+        self._metrics = slot.metrics
+        self._heartbeat = slot.heartbeat
         self._board = board
         self._fail = fail
-        self._shadows = Shadows(self._settings)
-        self.sources: dict[str, Source] = {}
+        self._shadows = Shadows(settings, slot)
+        self.on_disk: dict[str, ModelOnDisk] = {}
         self._queues: dict[str, int] = {}
         self._loaded: dict[str, Loaded] = {}
         self._leases = threading.Condition()
@@ -68,6 +72,17 @@ class Store:
     def _device(self) -> str:
         return self._board.status.device
 
+    @property
+    def _budget(self) -> int | None:
+        """This engine's share of --gpu-memory."""
+        total = self._settings.gpu_memory
+        return total and total // self._slot.engines_on_device
+
+    def _budget_text(self) -> str:
+        total = human(self._settings.gpu_memory or 0)
+        engines = self._slot.engines_on_device
+        return total if engines == 1 else f"{total}, shared by {engines} engines (--engines)"
+
     def close(self) -> None:
         """Frees every model. No batch may be running."""
         self._loads.shutdown(cancel_futures=True)
@@ -76,37 +91,49 @@ class Store:
             model.runner.close()
         self._loaded.clear()
 
-    def add(self, source: Source) -> None:
-        self.sources[source.name] = source
-        queue = self._queues.setdefault(source.name, len(self._queues) % QUEUES)
-        self._board.announce(ModelStatus(source.name, queue, source.required))
+    def add(self, on_disk: ModelOnDisk) -> None:
+        self.on_disk[on_disk.name] = on_disk
+        queue = self._queues.setdefault(on_disk.name, len(self._queues) % QUEUES)
+        self._board.announce(ModelStatus(on_disk.name, queue, on_disk.required))
 
     def lease(self, name: str) -> ModelLease | Future[ModelLease]:
         mover = self._returns if name in self._loaded else self._loads
         return self._try_lease(name) or mover.submit(self._fetch, name)
 
+    @contextmanager
+    def all_leased(self) -> Iterator[list[Runner]]:
+        """Every loaded model, kept on the device. None at all, if some have been evicted."""
+        names = [name for name, status in self._board.models.items() if status.version]
+        leases = list(filter(None, map(self._try_lease, names)))
+        try:
+            yield [lease.runner for lease in leases] if len(leases) == len(names) else []
+        finally:
+            for lease in leases:
+                lease.release()
+
     def load(self, name: str) -> str:
-        """Read a model's files, warm it, and put it in the place of any older version, which stays if this fails."""
+        """Reads a model's files, warms it, and puts it in the place of any older version, which stays if this fails."""
         runner, release = self._load(name)
         release()
         self._returns.submit(lambda: None).result()  # until it has settled
         return f"version {runner.version} is warm in {runner.engine.precision}"
 
-    def unload(self, source: Source, why: str) -> None:
-        """A model that was named on the command line stays listed, as failed."""
+    def unload(self, on_disk: ModelOnDisk, why: str) -> None:
+        """Frees a model. One that was named on the command line stays listed, as failed."""
         with self._reading, self._moving:
-            if model := self._loaded.pop(source.name, None):
+            model = self._loaded.pop(on_disk.name, None)
+            if model:
                 self._close(model)
             self._shadows.settle(other.runner for other in self._residents())
-            state = "failed" if source.required else "removed"
-            self._publish(source.name, state=state, version=None, error=why, weight_bytes=0, shadow_bytes=0)
-            source.forget_files()
-            if not source.required:
-                del self.sources[source.name]
+            state = "failed" if on_disk.required else "removed"
+            self._publish(on_disk.name, state=state, version=None, error=why, weight_bytes=0, shadow_bytes=0)
+            on_disk.forget_files()
+            if not on_disk.required:
+                del self.on_disk[on_disk.name]
         trim_heap()
 
     def evict_idle(self) -> bool:
-        """Free some device memory, if that needs no waiting. For one who holds a lease."""
+        """Frees some device memory, if that needs no waiting. A thread that holds a lease may call it."""
         if not self._moving.acquire(blocking=False):
             return False
         try:
@@ -128,16 +155,18 @@ class Store:
             model.leases -= 1
             model.last_used = time.monotonic()
             self._leases.notify_all()
-            if (grown or model.just_came) and not model.settling:
-                model.just_came, model.settling = False, True
+            if (grown or model.first_batch_due) and not model.settling:
+                model.first_batch_due = False
+                model.settling = True
                 self._returns.submit(self._settle, model)
 
     def _fetch(self, name: str) -> ModelLease:
         with self._moving:
-            if lease := self._try_lease(name):
+            lease = self._try_lease(name)
+            if lease:
                 return lease
-            if model := self._loaded.get(name):
-                return self._bring_back(model)
+            if name in self._loaded:
+                return self._bring_back(self._loaded[name])
         try:
             return self._load(name)
         except ModelError as error:
@@ -150,7 +179,8 @@ class Store:
         model.weight_bytes = model.runner.engine.weight_bytes
         self._record_move("return", model, started)
         with self._leases:
-            model.available = model.just_came = True
+            model.available = True
+            model.first_batch_due = True
             model.leases += 1
         self._describe(model, "ready")
         return ModelLease(model.runner, partial(self._release, model))
@@ -158,11 +188,11 @@ class Store:
     def _load(self, name: str) -> ModelLease:
         started = time.monotonic()
         with self._reading:
-            if name not in self.sources:
+            if name not in self.on_disk:
                 raise ModelError("its files are gone")
             try:
                 with self._heartbeat.loading():
-                    on_host = self.sources[name].read()
+                    on_host = self.on_disk[name].read()
                 with self._moving:
                     model = self._open(name, on_host)
                     self._swap_in(model)
@@ -181,9 +211,11 @@ class Store:
     def _open(self, name: str, on_host: HostModel) -> Loaded:
         # The fp32 master and its narrower weight shadow are both on the device while one is made from the other.
         likely_bytes = sum(map(parameter_bytes, on_host.graph.nodes)) * (2 if on_host.precision == "fp32" else 3) // 2
-        budget = self._settings.gpu_memory
+        budget = self._budget
         if budget and likely_bytes // 4 > budget:  # too large in any precision: spare the others their eviction
-            raise ModelError(f"{name} cannot fit: its weights alone are larger than --gpu-memory, {human(budget)}")
+            raise ModelError(
+                f"{name} cannot fit: its weights alone are larger than --gpu-memory, {self._budget_text()}"
+            )
         self._make_room(likely_bytes)
         runner = self._evicting(lambda: on_host.open(self._device))
         engine = runner.engine
@@ -193,7 +225,7 @@ class Store:
             if budget and engine.weight_bytes + engine.workspace_bytes > budget:
                 raise ModelError(
                     f"{name} cannot fit: it needs {human(engine.weight_bytes)} for weights and "
-                    f"{human(engine.workspace_bytes)} of workspace, and --gpu-memory is {human(budget)}. "
+                    f"{human(engine.workspace_bytes)} of workspace, and --gpu-memory is {self._budget_text()}. "
                     "Raise that, or lower --max-batch"
                 )
         except DeviceMemoryError as error:
@@ -224,7 +256,7 @@ class Store:
         self._shadows.forget(model.runner)
 
     def _settle(self, model: Loaded) -> None:
-        """What can wait until a model that has come, or grown, has answered."""
+        """Restores the budget and the standby buffers after a model has come or grown. Its first answer goes first."""
         try:
             with self._moving:
                 model.settling = False
@@ -243,7 +275,8 @@ class Store:
         return max((model.runner.engine.workspace_bytes for model in list(self._loaded.values())), default=0)
 
     def _make_room(self, size: int, keep: Loaded | None = None) -> None:
-        if (budget := self._settings.gpu_memory) is None:
+        budget = self._budget
+        if budget is None:
             return
         spare = budget - size - self._workspace_bytes()
         while sum(model.weight_bytes for model in self._residents()) > spare:
@@ -251,7 +284,7 @@ class Store:
                 return
 
     def _evicting(self, allocate: Callable[[], T]) -> T:
-        """Other programs use the device too, so it may be full before the budget is."""
+        """Evicts until `allocate` succeeds. Other programs may fill the device before the budget is reached."""
         while True:
             try:
                 with self._heartbeat.loading():
@@ -261,7 +294,7 @@ class Store:
                     raise
 
     def _evict_one(self, *, idle_only: bool = False, keep: Loaded | None = None) -> bool:
-        """The least recently used idle model goes. If all are busy, one takes no new batch, and goes when idle."""
+        """Evicts the least recently used idle model. If all are busy, one takes no new batch, and goes when idle."""
         with self._leases:
             models = [m for m in self._loaded.values() if m.available and m is not keep]
             model = min(models, key=lambda m: (m.leases > 0, m.last_used), default=None)
@@ -269,7 +302,8 @@ class Store:
                 return False
             self._wait_until_idle(model)
         started = time.monotonic()
-        if not (parked := self._shadows.park(model.runner)):
+        parked = self._shadows.park(model.runner)
+        if not parked:
             del self._loaded[model.runner.name]
             model.runner.close()
         self._record_move("eviction", model, started)
@@ -286,17 +320,24 @@ class Store:
         self._metrics.record("moved_bytes", move, value=model.weight_bytes)
 
     def _describe(self, model: Loaded, state: State, **changes: Any) -> None:
-        weights, shadow = model.weight_bytes if state == "ready" else 0, self._shadows.parked.get(model.runner, 0)
+        weights = model.weight_bytes if state == "ready" else 0
+        shadow = self._shadows.parked.get(model.runner, 0)
         self._publish(model.runner.name, state=state, weight_bytes=weights, shadow_bytes=shadow, **changes)
 
     def _publish(self, name: str, **changes: Any) -> None:
-        status, standby = self._board.models[name]._replace(**changes), sum(list(self._shadows.standby.values()))
+        status = self._board.models[name]._replace(**changes)
+        standby = sum(list(self._shadows.standby.values()))
         self._board.announce(status, workspace_bytes=self._workspace_bytes(), standby_bytes=standby)
 
 
 def _version(runner: Runner) -> Version:
     channels, height, width = runner.graph.input_shape
-    labels, precision = runner.labels.names, runner.engine.precision
-    task, shape = str(runner.task), (channels, height, width)
-    defaults = runner.defaults if task == "detect" else ClassifyOptions()
-    return Version(runner.version, task, shape, labels, precision, defaults, runner.takes_jpeg())
+    return Version(
+        id=runner.version,
+        task=str(runner.task),
+        input=(channels, height, width),
+        labels=runner.labels.names,
+        precision=runner.engine.precision,
+        defaults=runner.defaults if runner.task == "detect" else ClassifyOptions(),
+        takes_jpeg=runner.takes_jpeg(),
+    )

@@ -5,7 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-LEAST_SECONDS, MOST_SECONDS = 10, 60  # between these, an engine is hung after --deadline with no progress
+# An engine is hung after --deadline with no progress, but within these bounds.
+LEAST_SECONDS = 10
+MOST_SECONDS = 60
 LOADING_FACTOR = 10  # a load can hold the GIL or the device, and so stop the beats for a while
 _BEATS, _LOADS, _HUNG = range(3)
 
@@ -19,8 +21,11 @@ class Heartbeat:
         self.reset()
 
     def reset(self) -> None:
-        self._words[_LOADS] = self._words[_HUNG] = 0
-        self._seen, self._silence, self._checked = self._words[_BEATS], 0.0, time.monotonic()
+        self._words[_LOADS] = 0
+        self._words[_HUNG] = False
+        self._seen = self._words[_BEATS]
+        self._silence = 0.0
+        self._checked = time.monotonic()
 
     def beat(self) -> None:
         self._words[_BEATS] += 1
@@ -38,11 +43,15 @@ class Heartbeat:
         return bool(self._words[_HUNG])
 
     def check(self) -> bool:
-        """Call it a few times a second. True at the moment when the engine is found hung."""
-        now, beats, was_hung = time.monotonic(), self._words[_BEATS], self.hung
+        """True at the moment when the engine is found hung. Call it a few times a second."""
+        now = time.monotonic()
+        beats = self._words[_BEATS]
+        was_hung = self.hung
         step = min(now - self._checked, 1)  # a longer gap means that the whole server was paused
         self._silence += step / LOADING_FACTOR if self._words[_LOADS] else step
         if beats != self._seen:
             self._silence = 0
-        self._seen, self._checked, self._words[_HUNG] = beats, now, self._silence > self.limit
+        self._seen = beats
+        self._checked = now
+        self._words[_HUNG] = self._silence > self.limit
         return self.hung and not was_hung

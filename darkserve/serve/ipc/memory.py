@@ -31,7 +31,8 @@ class Arena:
 
     def __init__(self, size: int, kept: int = 0) -> None:
         """Free pages stay ready for use in the first `kept` bytes, until `trim`. The rest go back to the system."""
-        size, self._kept = _whole_pages(size), _whole_pages(kept)
+        size = _whole_pages(size)
+        self._kept = _whole_pages(kept)
         self.memory = mmap.mmap(-1, size)
         # One for each page, and apart from the images: an engine may still mark the block of a worker that has died.
         self._progress = mmap.mmap(-1, size // mmap.PAGESIZE)
@@ -131,7 +132,8 @@ class CrashQuarantine:
         return time.monotonic() < self._latest[0]
 
     def note(self, fingerprint: int, progress: Progress) -> None:
-        self._latest[0] = until = time.monotonic() + self.SECONDS
+        until = time.monotonic() + self.SECONDS
+        self._latest[0] = until
         self._rows[fingerprint % self.SLOTS] = fingerprint, progress, until
 
     def record(self, fingerprint: int) -> Progress:

@@ -9,6 +9,7 @@ from darkserve.serve.ipc.heartbeat import Heartbeat
 from darkserve.serve.ipc.memory import Arena, CrashQuarantine, SharedCounters
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import Settings
+from darkserve.serve.sizing import most_engines
 
 QUEUES = 1024  # past this many models, two may share one --queue-size
 
@@ -37,6 +38,31 @@ class Channel(NamedTuple):
         self.worker_end.send(b"end")
 
 
+class EngineSlot:
+    """What one engine process shares with the others. The process that replaces it takes over the same slot."""
+
+    def __init__(self, device: str, rank: int, count: memoryview, deadline: float) -> None:
+        self.device = device  # as the flag names it
+        self.rank = rank  # among the engines of its device
+        self.channel = Channel(*socket.socketpair(type=socket.SOCK_DGRAM))
+        self.heartbeat = Heartbeat(deadline)
+        self.metrics = Metrics()
+        self._count = count
+
+    @property
+    def engines_on_device(self) -> int:
+        """--engines. Without that flag it is one, until the device's first engine has found that more would help."""
+        return self._count[0]
+
+    @engines_on_device.setter
+    def engines_on_device(self, count: int) -> None:
+        self._count[0] = count
+
+    @property
+    def in_use(self) -> bool:
+        return self.rank < self.engines_on_device
+
+
 class SharedState:
     def __init__(self, settings: Settings) -> None:
         workers = max(1, settings.workers)
@@ -46,11 +72,26 @@ class SharedState:
         self.memory = SharedCounters(workers)
         self.queues = SharedCounters(workers, QUEUES)
         self.quarantine = CrashQuarantine()
-        self.channels = [Channel(*socket.socketpair(type=socket.SOCK_DGRAM)) for _ in settings.devices]
-        self.heartbeats = [Heartbeat(settings.deadline) for _ in settings.devices]
-        counts = {"supervisor": 1, "engine": len(settings.devices), "worker": workers}
-        self.metrics = {(kind, index): Metrics() for kind, count in counts.items() for index in range(count)}
+        self.most_engines = settings.engines or most_engines(len(settings.devices), settings.workers)  # on a device
+        counts = {device: _shared_number(settings.engines or 1) for device in settings.devices}
+        self.engines = [
+            EngineSlot(device, rank, count, settings.deadline)
+            for rank in range(self.most_engines)
+            for device, count in counts.items()
+        ]
+        self.metrics = {("worker", index): Metrics() for index in range(workers)}
+        self.metrics |= {("engine", index): slot.metrics for index, slot in enumerate(self.engines)}
+        self.metrics["supervisor", 0] = Metrics()
         self._default_model = mmap.mmap(-1, mmap.PAGESIZE)
+        self._started = _shared_number(self.most_engines == 1)
+
+    @property
+    def has_started(self) -> bool:
+        """Whether no device is still to gain an engine."""
+        return bool(self._started[0])
+
+    def set_started(self) -> None:
+        self._started[0] = True
 
     @property
     def default_model(self) -> str | None:
@@ -59,3 +100,9 @@ class SharedState:
 
     def set_default_model(self, name: str) -> None:
         self._default_model[: len(name.encode()) + 1] = name.encode() + b"\0"
+
+
+def _shared_number(value: int) -> memoryview:
+    number = memoryview(mmap.mmap(-1, 8)).cast("q")
+    number[0] = value
+    return number

@@ -2,19 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from darkserve.runtime.result_builder import ResultBuilder
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc import messages
 from darkserve.serve.ipc.messages import Cancel, Done, EngineStatus, ModelStatus, Submit
-from darkserve.serve.ipc.state import SharedState
+from darkserve.serve.ipc.state import EngineSlot, SharedState
 from darkserve.serve.worker.lease import RequestLease
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
+UNUSED_POLL_SECONDS = 0.02
 
 
 class _Pending(NamedTuple):
@@ -25,16 +26,21 @@ class _Pending(NamedTuple):
 
 
 class EngineClient(asyncio.Protocol):
-    def __init__(self, shared: SharedState, worker: int, engine: int) -> None:
-        self.heartbeat = shared.heartbeats[engine]
-        self.status = EngineStatus(shared.settings.devices[engine])
+    def __init__(
+        self, shared: SharedState, worker: int, slot: EngineSlot, on_change: Callable[[Iterable[str]], None]
+    ) -> None:
+        """`on_change` is called after each new status, with the names of the models that it concerns."""
+        self.slot = slot
+        self.heartbeat = slot.heartbeat
+        self.status = EngineStatus(slot.device)
         self.models: dict[str, ModelStatus] = {}
         self.pending: dict[int, _Pending] = {}
         self.heard = asyncio.Event()  # from the engine, since this worker started
         self._shared = shared
         self._worker = worker
-        self._channel = shared.channels[engine]
+        self._on_change = on_change
         self._builders: dict[str, ResultBuilder] = {}  # by model
+        self._outgoing: list[Submit | Cancel] = []
         self._stale = False  # `models` are those of an engine that has died
         self._lost = asyncio.Event()
 
@@ -43,12 +49,15 @@ class EngineClient(asyncio.Protocol):
         return self.status.ready and not self.heartbeat.hung
 
     async def stay_connected(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
+        """Returns only if the server does without this engine."""
+        while not (self.slot.in_use or self._shared.has_started):
+            await asyncio.sleep(UNUSED_POLL_SECONDS)
+        self._loop = asyncio.get_running_loop()
+        while self.slot.in_use:
             self._unpacker = messages.Unpacker()
             self._lost.clear()
             try:
-                await loop.create_connection(lambda: self, sock=self._channel.connect(self._worker))
+                await self._loop.create_connection(lambda: self, sock=self.slot.channel.connect(self._worker))
                 await self._lost.wait()
             except OSError as error:  # such as no free file descriptor
                 log.error("Cannot connect to the engine on %s: %s. Trying again", self.status.device, error)
@@ -58,7 +67,7 @@ class EngineClient(asyncio.Protocol):
         self, request: Submit, lease: RequestLease, fingerprint: Callable[[], int]
     ) -> tuple[Done, ResultBuilder]:
         """The request's rows, and what builds their result. It raises the request's error."""
-        answer = asyncio.get_running_loop().create_future()
+        answer = self._loop.create_future()
         lease.hold()
         self.pending[request.id] = _Pending(answer, request.model, lease, fingerprint)
         self._send(request)
@@ -70,8 +79,15 @@ class EngineClient(asyncio.Protocol):
             raise
 
     def _send(self, message: Submit | Cancel) -> None:
-        if not self._transport.is_closing():  # if it is, connection_lost comes next, and answers the request
-            self._transport.write(messages.pack(message))
+        """The messages of one turn of the event loop go in one write, and so wake the engine once."""
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(message)
+
+    def _flush(self) -> None:
+        if self._outgoing and not self._transport.is_closing():  # if it is, connection_lost answers the requests
+            self._transport.write(b"".join(map(messages.pack, self._outgoing)))
+        self._outgoing.clear()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -87,15 +103,21 @@ class EngineClient(asyncio.Protocol):
                 self._update(message)
 
     def _update(self, status: EngineStatus) -> None:
+        changed = [model.name for model in status.models]
+        if self._stale or status.ready != self.status.ready:
+            changed += self.models
         self.status = status
         self.models = messages.apply_changes({} if self._stale else self.models, status.models)
         self._stale = False
+        self._on_change(changed)
         self.heard.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.status = self.status._replace(ready=False, workspace_bytes=0, standby_bytes=0)
         self.models = {name: ModelStatus(name, model.queue, model.required) for name, model in self.models.items()}
         self._stale = True
+        self._outgoing.clear()
+        self._on_change(self.models)
         self._lost.set()
         for number, pending in list(self.pending.items()):
             progress = self._shared.arenas[self._worker].progress(pending.lease.offset)

@@ -18,13 +18,17 @@ from darkserve.serve.settings import Settings
 Stamp = set[tuple[Path, int, int, int]]
 
 
-class Source:
+class ModelOnDisk:
+    """One served model's files."""
+
     def __init__(self, name: str, model: str | None, settings: Settings, required: bool) -> None:
         self.name = name
         self.required = required  # named on the command line, so the server does not start without it
         self.path = Path(model) if model and os.path.lexists(model) else None  # None for a shipped model
-        self.retry_at, self.retry_pause = math.inf, 0.0  # for another read, though no file has changed
-        self._model, self._settings = model, settings
+        self.retry_at = math.inf  # for another read, though no file has changed
+        self.retry_pause = 0.0
+        self._model = model
+        self._settings = settings
         self._ahead: Future[HostModel] | None = None
         self._last_present = time.monotonic()
         self.forget_files()
@@ -36,8 +40,9 @@ class Source:
         self._seen: Stamp | None = None
 
     def has_changed(self) -> bool:
-        """Since the last read, and not since the last call: a change must first come to rest."""
-        earlier, self._seen = self._seen, self._stamp()
+        """Whether the files have changed since the last read, and have been at rest since the last call."""
+        earlier = self._seen
+        self._seen = self._stamp()
         return earlier == self._seen != self._tried
 
     def seconds_away(self) -> float:
@@ -47,7 +52,8 @@ class Source:
 
     def _stamp(self, files: ModelFiles | None = None) -> Stamp:
         paths: list[Path | None] = [*self._wanted, self._settings.weights, self._settings.names]
-        if files := files or self._files:
+        files = files or self._files
+        if files:
             names = files.names or files.path.with_suffix(".names")
             paths += [files.path, files.weights, names, files.path.with_name(FILE_NAME)]
         elif self.path:
@@ -61,11 +67,12 @@ class Source:
         self._ahead = ThreadPoolExecutor(1, "read").submit(self._read)
 
     def read(self) -> HostModel:
-        ahead, self._ahead = self._ahead, None
+        ahead = self._ahead
+        self._ahead = None
         return ahead.result() if ahead else self._read()
 
     def _locate(self) -> ModelFiles:
-        """A file that has been chosen stays chosen, until darkserve.toml names another."""
+        """Finds the files. One that has been chosen stays chosen, until darkserve.toml names another."""
         self._tried = self._stamp()
         files = locate_main_file(self._model)
         named = files.settings.paths
@@ -73,7 +80,8 @@ class Source:
         self._tried = self._stamp()
         weights = self._settings.weights
         names = self._settings.names
-        if (chosen := self._files) and chosen.path == files.path:
+        chosen = self._files
+        if chosen and chosen.path == files.path:
             if named.get("weights") == chosen.settings.paths.get("weights"):
                 weights = chosen.weights
             if named.get("names") == chosen.settings.paths.get("names"):
@@ -82,7 +90,8 @@ class Source:
         return replace(files, name=self.name, weights=weights_file(files))
 
     def _read(self, tries: int = 3) -> HostModel:
-        settings, files = self._settings, self._locate()
+        settings = self._settings
+        files = self._locate()
         before = self._stamp(files)
         model = read_model(files, precision=settings.precision, size=settings.size, class_map=settings.class_map)
         if not model.labels.names:
@@ -107,21 +116,22 @@ def _stamp_of(paths: Iterable[Path | None]) -> Stamp:
     return stamp
 
 
-def in_folder(settings: Settings) -> list[Source]:
+def in_folder(settings: Settings) -> list[ModelOnDisk]:
     """One for each subfolder and packed file of --models."""
     paths = sorted(settings.models_folder.iterdir()) if settings.models_folder else []
     visible = [path for path in paths if not path.name.startswith((".", "__"))]
     models = [path for path in visible if path.is_dir() or format_of(path) != "darknet"]
-    return [Source(model_name(path), str(path), settings, required=False) for path in models]
+    return [ModelOnDisk(model_name(path), str(path), settings, required=False) for path in models]
 
 
-def find_sources(settings: Settings) -> list[Source]:
+def find_models(settings: Settings) -> list[ModelOnDisk]:
     """All that there is to serve, the default model first if the flags fix one. No weights are read."""
     named: tuple[str | None, ...] = settings.models or (() if settings.models_folder else (None,))
     if settings.models_folder and not settings.models_folder.is_dir():
         raise OptionError(f"--models takes a folder of model folders, and {settings.models_folder} is no folder")
-    sources = [Source(locate_model(model)[0], model, settings, required=True) for model in named] + in_folder(settings)
-    names = [source.name for source in sources]
+    models = [ModelOnDisk(locate_model(model)[0], model, settings, required=True) for model in named]
+    models += in_folder(settings)
+    names = [on_disk.name for on_disk in models]
     if not names and not settings.watch:
         raise OptionError(f"{settings.models_folder} has no subfolders. To serve a model's own folder, drop --models")
     for name in {name for name in names if names.count(name) > 1}:
@@ -130,4 +140,4 @@ def find_sources(settings: Settings) -> list[Source]:
         raise OptionError("--weights, --names and --map go with one MODEL. Give each of several its darkserve.toml")
     if settings.default_model and settings.default_model not in names:
         raise OptionError(f"--default-model is {settings.default_model!r}, but the models are {', '.join(names)}")
-    return sorted(sources, key=lambda source: source.name != settings.default_model)
+    return sorted(models, key=lambda on_disk: on_disk.name != settings.default_model)
