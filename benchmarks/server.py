@@ -13,6 +13,7 @@ Each row prints one line of JSON when it ends. A row that fails or runs out of t
 """
 
 import argparse
+import io
 import json
 import os
 import random
@@ -25,7 +26,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ from darkserve.bench.subject import bench_pixels
 from darkserve.formats.darknet.weights import HEADER
 from darkserve.formats.locate import locate_model
 from darkserve.serve.worker.worker import IDLE_SECONDS
+from darkserve.system.paths import cache_folder
 
 Figures = dict[str, Any]
 
@@ -49,16 +51,24 @@ CONNECTIONS = 128
 OVERLOAD = 3.1  # times the best rate, so that a load which falls a little short still reaches 3
 
 
+def sample_jpeg(photo: Path | None) -> bytes:
+    picture = Image.fromarray(bench_pixels(photo, 3)).resize((640, 480))
+    for quality in range(50, 101):
+        file = io.BytesIO()
+        picture.save(file, "JPEG", quality=quality)
+        if file.tell() >= JPEG_BYTES:
+            break
+    return file.getvalue()
+
+
 class Bench:
-    def __init__(self, flags: argparse.Namespace, folder: Path) -> None:
-        self.flags, self.folder = flags, folder
+    def __init__(self, flags: argparse.Namespace, folder: Path, image: bytes) -> None:
+        self.flags = flags
+        self.folder = folder
         self.model_flags = ["--device", flags.device, *(["--half"] if flags.device.startswith("cuda") else [])]
+        self.image = image
         self.image_file = folder / "image.jpg"
-        for quality in range(50, 101):
-            Image.fromarray(bench_pixels(flags.image, 3)).resize((640, 480)).save(self.image_file, quality=quality)
-            if self.image_file.stat().st_size >= JPEG_BYTES:
-                break
-        self.image = self.image_file.read_bytes()
+        self.image_file.write_bytes(image)
         self._kept = ExitStack()  # the last server, since neighbouring rows often want the same one
         self._kept_server: tuple[tuple[object, ...], Server] | None = None
         self._rates: list[Figures] = []
@@ -78,6 +88,10 @@ class Bench:
         precision = ["--precision", "fp16"] if "--half" in self.model_flags else []
         return subprocess.check_output([*map(str, command), *precision], env=ENVIRONMENT, stderr=sys.stderr)
 
+    def images_per_s(self, which: str) -> float:
+        """The rate of `darkserve bench`, in full batches."""
+        return json.loads(self.bench(self.model(which), "--batch", 32, "--json").splitlines()[0])["images_per_s"]
+
     def write_variant(self, source: Path, folder: Path, number: int) -> None:
         """The model with its first biases nudged, so that it has a version and answers of its own."""
         data = bytearray((source / "model.weights").read_bytes())
@@ -87,31 +101,62 @@ class Bench:
         if not (folder / "model.cfg").exists():
             shutil.copy(source / "model.cfg", folder)
 
+    @contextmanager
+    def ready_server(self, arguments: Sequence[object], checkout: Path | None = None) -> Iterator[Server]:
+        """Another checkout gets a cache of its own, since its kernels differ, and none of --serve-flags."""
+        command = [*DARKSERVE, "serve", *arguments, *self.model_flags, "--queue-size", QUEUE_SIZE]
+        variables = {}
+        if checkout:
+            variables["PYTHONPATH"] = os.pathsep.join([str(checkout.resolve()), *sys.path])
+            variables["XDG_CACHE_HOME"] = str(cache_folder() / "baseline")
+        else:
+            command += shlex.split(self.flags.serve_flags)
+        with started(command, checkout, **variables) as server:
+            server.wait_for(lambda: "Ready at" in server.log() and server.call("/readyz")[0].status == 200)
+            yield server
+
     def serve(self, *arguments: object) -> Server:
         """A ready server, which runs until another is asked for."""
         if self._kept_server is None or self._kept_server[0] != arguments:
             self.stop()
-            command = [*DARKSERVE, "serve", *arguments, *self.model_flags, "--queue-size", QUEUE_SIZE]
-            server = self._kept.enter_context(started(command + shlex.split(self.flags.serve_flags)))
-            server.wait_for(lambda: server.call("/readyz")[0].status == 200)
-            self._kept_server = arguments, server
+            self._kept_server = arguments, self._kept.enter_context(self.ready_server(arguments))
         return self._kept_server[1]
 
     def stop(self, error: Exception | None = None) -> None:
         self._kept_server = None
         self._kept.__exit__(error and type(error), error, None)
 
-    def load(self, server: Server, connections: int, seconds: int | None = None, pause_ms: float = 0) -> Figures:
+    def load(
+        self,
+        server: Server,
+        connections: int,
+        seconds: int | None = None,
+        pause_ms: float = 0,
+        image: Path | None = None,
+    ) -> Figures:
         flags = self.flags
-        return wrk(flags.wrk, server, self.image_file, connections, seconds or flags.seconds, pause_ms, flags.form)
+        return wrk(
+            flags.wrk, server, image or self.image_file, connections, seconds or flags.seconds, pause_ms, flags.form
+        )
 
-    def watched_load(self, server: Server, connections: int, pause_ms: float = 0) -> Figures:
+    def watched_load(
+        self,
+        server: Server,
+        connections: int,
+        pause_ms: float = 0,
+        seconds: int | None = None,
+        image: Path | None = None,
+    ) -> Figures:
         """A load, and where the server says that the time went."""
+        seconds = seconds or self.flags.seconds
         server.wait_for(lambda: not server.metrics()("queue_depth"))
-        before, cpu_before, stolen_before = server.metrics(), server.cpu_seconds(), psutil.cpu_times().steal
-        figures = self.load(server, connections, pause_ms=pause_ms)
-        cpu, after = np.subtract(server.cpu_seconds(), cpu_before) / self.flags.seconds, server.metrics()
-        stolen = (psutil.cpu_times().steal - stolen_before) / self.flags.seconds
+        before = server.metrics()
+        cpu_before = server.cpu_seconds()
+        stolen_before = psutil.cpu_times().steal
+        figures = self.load(server, connections, seconds, pause_ms, image)
+        cores = {name: round((used - cpu_before[name]) / seconds, 2) for name, used in server.cpu_seconds().items()}
+        stolen = (psutil.cpu_times().steal - stolen_before) / seconds
+        after = server.metrics()
 
         def gain(name: str, **labels: str) -> float:
             return after(name, **labels) - before(name, **labels)
@@ -125,7 +170,7 @@ class Bench:
             "statuses": {status: int(count) for status, count in statuses.items() if count},
             "mean_batch": round(mean("batch_size"), 1),
             "mean_ms": {s: round(1000 * mean("stage_seconds", stage=s), 2) for s in ("decode", "queue", "infer")},
-            "cores_used": {"engine": round(cpu[min(1, len(cpu) - 1)], 2), "all": round(cpu.sum(), 2)},
+            "cores_used": cores,
             "cores_stolen": round(stolen, 2),  # by the host of a virtual machine
         }
 
@@ -200,7 +245,7 @@ class Bench:
 
     def large(self) -> Figures:
         self.stop()
-        alone = json.loads(self.bench(self.model("large"), "--batch", 32, "--json").splitlines()[0])["images_per_s"]
+        alone = self.images_per_s("large")
         server = self.serve(self.model("large"))
         self.load(server, CONNECTIONS, 1)
         run = self.watched_load(server, CONNECTIONS)
@@ -294,7 +339,9 @@ class Bench:
             memory = {"busy_host": busy, "host": server.host_bytes(), "device": device_bytes(self.flags.device)}
             return totals | {f"{name}_bytes": size for name, size in memory.items()}
 
-        for _ in range(100):  # so that every worker has answered for the metrics, which `run` asks for often
+        for _ in range(
+            10 * len(server.processes())
+        ):  # so that every worker has answered for the metrics, which `run` asks for often
             server.metrics()
         warm = run(self.flags.soak_requests // 4, 5)
         after = run(self.flags.soak_requests, self.flags.soak_reloads)
@@ -321,8 +368,10 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
 @contextmanager
 def time_limit(seconds: int) -> Iterator[None]:
     def expire(*_: object) -> None:
-        raise RuntimeError(f"it took more than --row-timeout, {seconds} s")
+        raise RuntimeError(f"it took more than its time limit, {seconds} s")
 
+    if seconds <= 0:
+        raise RuntimeError("no time is left")
     signal.signal(signal.SIGALRM, expire)
     signal.alarm(seconds)
     try:
@@ -331,44 +380,57 @@ def time_limit(seconds: int) -> Iterator[None]:
         signal.alarm(0)
 
 
+def add_common_flags(parser: argparse.ArgumentParser, seconds: int, soak_reloads: int) -> None:
+    """Those that `Bench` reads."""
+    for flag, kind, default, text in [
+        ("--wrk", str, "wrk", "the program"),
+        ("--device", str, "cuda", "cuda and cuda:N run in fp16, and cpu in fp32"),
+        ("--small", str, "yolov4-tiny", "a cfg or a shipped name"),
+        ("--large", str, "yolov4", "a cfg or a shipped name"),
+        ("--seconds", int, seconds, "of each load"),
+        ("--soak-requests", int, 200_000, "at least"),
+        ("--soak-reloads", int, soak_reloads, "a second or two each"),
+        ("--serve-flags", str, "", "more flags for darkserve serve"),
+    ]:
+        parser.add_argument(flag, type=kind, default=default, help=f"{text} (%(default)s)")
+    parser.add_argument("--form", action="store_true", help="wrk posts a multipart form, which the peer does not take")
+
+
+def prepare(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    if not shutil.which(flags.wrk):
+        parser.error(f"{flags.wrk} is not a program; name wrk with --wrk")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
 def parse_flags() -> argparse.Namespace:
     def numbers(text: str) -> list[int]:
         return list(map(int, text.split(",")))
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_common_flags(parser, seconds=6, soak_reloads=20)
     for flag, kind, default, text in [
         ("--rows", lambda text: text.split(","), ",".join(ROWS), "which to measure"),
-        ("--wrk", str, "wrk", "the program"),
-        ("--device", str, "cuda", "cuda and cuda:N run in fp16, and cpu in fp32"),
-        ("--small", str, "yolov4-tiny", "a cfg or a shipped name"),
-        ("--large", str, "yolov4", "a cfg or a shipped name"),
         ("--image", Path, None, "a photo, in place of bench's sample"),
-        ("--seconds", int, 6, "of each load"),
         ("--connections", numbers, "64,96,128,192", "for the rate; the peer takes the largest"),
         ("--overloads", int, 3, "of the small model"),
         ("--peer-workers", numbers, "16,24,32,48", "the counts to try"),
-        ("--soak-requests", int, 200_000, "at least"),
-        ("--soak-reloads", int, 20, "a second or two each"),
-        ("--serve-flags", str, "", "more flags for darkserve serve"),
         ("--row-timeout", int, 240, "seconds"),
         ("--out", Path, None, "a JSON file, written after each row"),
     ]:
         parser.add_argument(flag, type=kind, default=default, help=f"{text} (%(default)s)")
-    parser.add_argument("--form", action="store_true", help="wrk posts a multipart form, which the peer does not take")
     flags = parser.parse_args()
     if unknown := set(flags.rows) - set(ROWS):
         parser.error(f"there is no row {', '.join(unknown)}")
-    if not shutil.which(flags.wrk):
-        parser.error(f"{flags.wrk} is not a program; name wrk with --wrk")
+    prepare(parser, flags)
     return flags
 
 
 def main() -> int:
-    flags, results = parse_flags(), {}
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are stopped
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    flags = parse_flags()
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(flags, Path(folder))
+        bench = Bench(flags, Path(folder), sample_jpeg(flags.image))
         try:
             for row in flags.rows:
                 start = time.monotonic()

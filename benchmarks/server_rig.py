@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 DARKSERVE = [sys.executable, "-m", "darkserve"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("DARKSERVE_")}
+
+WRK_THREADS = 4  # two cannot offer an overload
 
 _WRK_SCRIPT = """
 wrk.method = "POST"
@@ -42,8 +46,10 @@ end
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
-        self.process, self.port = process, port
+    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path) -> None:
+        self.process = process
+        self.port = port
+        self.log = partial(log.read_text, errors="replace")
 
     def wait_for(self, condition: Callable[[], object]) -> None:
         """The row's time limit bounds this."""
@@ -86,24 +92,36 @@ class Server:
         regions = (region for process in self.processes() for region in process.memory_maps())
         return sum(region.pss for region in regions if ".so" not in region.path)
 
-    def cpu_seconds(self) -> list[float]:
-        """Of each process, in the order of their starts: the supervisor, the engines, the workers."""
-        return [sum(process.cpu_times()[:2]) for process in sorted(self.processes(), key=lambda p: p.pid)]
+    def engine_ids(self) -> set[int]:
+        return set(map(int, re.findall(r"Engine process (\d+)", self.log())))
+
+    def cpu_seconds(self) -> dict[str, float]:
+        """Of the engines, of the server's other processes, and of the runs of wrk that have ended."""
+        seconds = {process.pid: sum(process.cpu_times()[:2]) for process in self.processes()}
+        engines = sum(seconds.get(pid, 0) for pid in self.engine_ids())
+        ended = os.times()
+        return {
+            "engines": engines,
+            "workers": sum(seconds.values()) - engines,
+            "wrk": ended.children_user + ended.children_system,
+        }
 
 
 @contextmanager
-def started(command: list[object], **variables: str) -> Iterator[Server]:
+def started(command: list[object], folder: Path | None = None, **variables: str) -> Iterator[Server]:
     """The command, given a free loopback port, in a process group of its own that ends with the block."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.NamedTemporaryFile("a") as log:
         arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port), "--no-access-log"]
-        process = subprocess.Popen(arguments, env=ENVIRONMENT | variables, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            arguments, cwd=folder, env=ENVIRONMENT | variables, stderr=log, start_new_session=True
+        )
+        server = Server(process, port, Path(log.name))
         try:
-            yield Server(process, port)
+            yield server
         except Exception:
-            log.seek(0)
-            print(*log.readlines()[-25:], sep="", file=sys.stderr)
+            print(*server.log().splitlines()[-25:], sep="\n", file=sys.stderr)
             raise
         finally:
             process.terminate()
@@ -118,12 +136,13 @@ def wrk(
     program: str, server: Server, image: Path, connections: int, seconds: int, pause_ms: float, form: bool
 ) -> dict[str, Any]:
     """Each connection posts, waits for the reply, and pauses for `pause_ms` on average."""
-    script = image.with_name(f"post-{server.port}.lua")
-    script.write_text(_WRK_SCRIPT)
-    threads = min(connections, 4 if pause_ms else 2)  # two cannot offer an overload
-    command = [program, f"-t{threads}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
     variables = ENVIRONMENT | {"IMAGE": str(image), "PAUSE_MS": str(pause_ms), "FORM": str(form)}
-    output = subprocess.check_output([*command, f"http://127.0.0.1:{server.port}/detect"], env=variables)
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
+        script.write(_WRK_SCRIPT)
+        script.flush()
+        flags = [f"-t{min(connections, WRK_THREADS)}", f"-c{connections}", f"-d{seconds}s", "--timeout=30s"]
+        url = f"http://127.0.0.1:{server.port}/detect"
+        output = subprocess.check_output([program, *flags, f"-s{script.name}", url], env=variables)
     run = json.loads(output.splitlines()[-1])
     return {
         "connections": connections,
