@@ -47,9 +47,18 @@ def _free_udp_pair() -> int:
 
 
 class RtspServer(AbstractContextManager):
-    """The `mediamtx` on PATH, with every other service off. Anyone may publish; reading takes `login`, if given."""
+    """The `mediamtx` on PATH, with every other service off. Anyone may publish; reading takes `login`, if given.
 
-    def __init__(self, transport: str = "tcp", rtmp: bool = False, login: tuple[str, str] = ("any", "")) -> None:
+    With `certificate`, a PEM file that holds its key too, it also serves RTSPS and RTMPS.
+    """
+
+    def __init__(
+        self,
+        transport: str = "tcp",
+        rtmp: bool = False,
+        login: tuple[str, str] = ("any", ""),
+        certificate: Path | None = None,
+    ) -> None:
         self.transport, self.port, self.rtmp_port, udp = transport, _free_port(), _free_port(), _free_udp_pair()
         self._settings = {
             **dict.fromkeys(("api", "metrics", "pprof", "playback", "hls", "webrtc", "srt"), False),
@@ -66,6 +75,14 @@ class RtspServer(AbstractContextManager):
             ],
             "paths": {"all_others": {}},
         }
+        self.tls_ports = {"rtsps": _free_port(), "rtmps": _free_port()} if certificate else {}
+        if certificate:
+            self._settings |= dict.fromkeys(("rtspEncryption", "rtmpEncryption"), "optional")
+            for scheme, port in self.tls_ports.items():
+                self._settings[f"{scheme}Address"] = f"{HOST}:{port}"
+                self._settings[f"{scheme[:-1]}ServerCert"] = str(certificate)
+                self._settings[f"{scheme[:-1]}ServerKey"] = str(certificate)
+            self._settings["rtmp"] = True
 
     def url(self, path: str) -> str:
         return f"rtsp://{HOST}:{self.port}/{path}"
@@ -75,7 +92,7 @@ class RtspServer(AbstractContextManager):
         self._folder = tempfile.TemporaryDirectory()
         (settings := Path(self._folder.name, "mediamtx.yml")).write_text(json.dumps(self._settings))
         self.process = subprocess.Popen(["mediamtx", settings], cwd=self._folder.name)
-        for port in [self.port, *[self.rtmp_port] * self._settings["rtmp"]]:
+        for port in [self.port, *[self.rtmp_port] * self._settings["rtmp"], *self.tls_ports.values()]:
             while not _listens(port):
                 if self.process.poll() is not None:
                     raise RuntimeError("mediamtx did not start")

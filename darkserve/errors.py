@@ -1,8 +1,13 @@
 """Every error that darkserve raises on purpose. A message names the cause and, where there is one, the cure."""
 
+from darkserve.redaction import redact
+
 
 class DarkserveError(Exception):
-    """The base of all darkserve's errors."""
+    """The base of all darkserve's errors. An address in its message loses its secrets."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redact(argument) if isinstance(argument, str) else argument for argument in arguments))
 
 
 class ModelError(DarkserveError):

@@ -1,7 +1,7 @@
 """The public face of a loaded network."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from io import IOBase
 from os import PathLike
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -13,6 +13,7 @@ from darkserve.formats.loader import open_runner
 from darkserve.formats.locate import AnyPath, as_path
 from darkserve.media.decode import ImageSource, naming
 from darkserve.media.inputs import find_inputs
+from darkserve.media.video.settings import ConnectionSettings, RtspTransport
 from darkserve.options import (
     DEFAULT_DECODE,
     ClassifyOptions,
@@ -22,13 +23,13 @@ from darkserve.options import (
     parse_rate,
     parse_switch,
 )
-from darkserve.results import Classification, Detections, Result, StreamFrame
+from darkserve.results import Classification, Detections, Result
 from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.pipeline import Pipeline, as_is
 from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Runner, Task, TaskOptions
-from darkserve.runtime.streaming import stream_frames
+from darkserve.runtime.streaming import FrameStream
 
 
 class _Options(TypedDict, total=False):
@@ -109,14 +110,18 @@ class Model:
         track: bool = False,
         fps: float | None = None,
         decode: Decode = DEFAULT_DECODE,
+        rtsp_transport: RtspTransport = "auto",
+        tls_ca: AnyPath | None = None,
+        tls_verify: bool = True,
         **options: Unpack[_Options],
-    ) -> Generator[StreamFrame, None, None]:
+    ) -> FrameStream:
         """The frames of videos, live streams, webcams, images and folders, as `darkserve detect` runs them.
 
-        Files come first, in order and with every frame. Streams then run together until you leave the loop, and drop
-        frames that the model or your loop has no time for.
+        Files come first, in order and with every frame. Streams then run together until you leave the loop or
+        call `close`, and drop frames that the model or your loop has no time for.
         track: give each object an id. fps: the most frames for each second of a source. decode: where video is
-        decoded: auto, cpu or gpu. The rest is as for `detect`.
+        decoded: auto, cpu or gpu. rtsp_transport: auto, tcp or udp. tls_ca: a PEM file of the certificates to trust.
+        tls_verify: False checks none. The rest is as for `detect`.
         """
         chosen = self._detect_options(options)
         self._runner.labels.allowed(chosen.classes)
@@ -124,12 +129,13 @@ class Model:
         decode = parse_decode("decode", decode)
         if not sources or not all(isinstance(source, str | bytes | PathLike | int) for source in sources):
             raise OptionError("stream takes one or more paths, addresses or webcam numbers. For a list, write *sources")
-        inputs = find_inputs([f"/dev/video{each}" if isinstance(each, int) else os.fsdecode(each) for each in sources])
+        names = [f"/dev/video{each}" if isinstance(each, int) else os.fsdecode(each) for each in sources]
+        inputs = find_inputs(names, connection=ConnectionSettings.parse(rtsp_transport, tls_ca, tls_verify))
         if inputs.problems:
             raise ImageError("\n".join(inputs.problems))
         if track and not inputs.has_video:
             raise OptionError("track is for videos and streams, and the sources hold none")
-        return stream_frames(
+        return FrameStream(
             Pipeline(self._runner, chosen, as_is, fps=fps, track=track, decode=decode, model=self._local),
             inputs,
         )

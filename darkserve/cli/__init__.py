@@ -8,9 +8,10 @@ from collections import Counter
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from darkserve.errors import DarkserveError, OptionError
+from darkserve.redaction import redact
 from darkserve.system import interrupts
 from darkserve.system.terminal import printable_lines
 from darkserve.system.version import VERSION
@@ -52,8 +53,21 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """The parser's refusals repeat an argument, which may be a camera's address."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(getattr(error, "message", None), str):  # Typer does not export their class
+                vars(error)["message"] = redact(vars(error)["message"])
+            raise
+
+
 def main() -> None:
-    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Commands, callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
     # Importing only the command that runs keeps the quick ones quick.
     for name in [word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS:
         app.command(name, cls=_Command)(getattr(importlib.import_module(f"darkserve.cli.{name}"), name))

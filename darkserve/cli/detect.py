@@ -15,6 +15,7 @@ from darkserve.cli.running import InputArguments, require_some, run_through
 from darkserve.errors import OptionError
 from darkserve.formats.loader import open_runner
 from darkserve.media.inputs import find_inputs
+from darkserve.media.video.settings import ConnectionSettings
 from darkserve.options import DEFAULT_DECODE, DetectOptions, parse_count, parse_decode, parse_rate
 from darkserve.runtime.pipeline import Pipeline, statuses_of
 from darkserve.runtime.sharding.pipeline import ShardedPipeline, shard_count
@@ -43,6 +44,11 @@ def detect(
     fps: Annotated[float | None, _video(metavar="N", help="Run at most N frames a second of each source.")] = None,
     view: Annotated[str | None, _video(metavar="[HOST:]PORT", help="Serve a live view of the sources.")] = None,
     decode: Annotated[str, _video(metavar="auto|cpu|gpu", help="Where video is decoded.")] = DEFAULT_DECODE,
+    rtsp_transport: Annotated[
+        str, _video(metavar="auto|tcp|udp", help="How RTSP video travels. auto tries TCP first.")
+    ] = "auto",
+    tls_ca: Annotated[Path | None, _video(metavar="FILE", help="Trust the cameras' certificates in FILE.")] = None,
+    no_tls_verify: Annotated[bool, _video("--no-tls-verify", help="Check no camera's certificate.")] = False,
     processes: Annotated[
         int | None, _video(metavar="N", help="Share the sources among N processes.", show_default="by their number")
     ] = None,
@@ -74,7 +80,8 @@ def detect(
         out_coco=out_coco,
         overwrite=overwrite,
     )
-    inputs = find_inputs(arguments or [], skip_folders=files.folders)
+    connection = ConnectionSettings.parse(rtsp_transport, tls_ca, not no_tls_verify, as_flags=True)
+    inputs = find_inputs(arguments or [], files.folders, connection)
     require_some(inputs)
     files.check_inputs(inputs)
     if (track or view is not None) and not inputs.has_video:

@@ -23,7 +23,7 @@ InputArguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="Images, folders, quoted patterns, videos, .txt lists of paths, rtsp://, rtmp:// or http:// streams, "
+        help="Images, folders, quoted patterns, videos, .txt lists, rtsp://, rtmp:// or http:// streams, "
         "or a webcam's number. With none, a list or a video is read from standard input.",
     ),
 ]

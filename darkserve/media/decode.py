@@ -17,6 +17,8 @@ from darkserve.errors import ImageError
 from darkserve.media import MAX_PIXELS
 from darkserve.media.image import Warn, array_pixels, check_size, header_size, image_pixels, size_of
 from darkserve.media.jpeg import device_layout, plain_jpeg_size
+from darkserve.media.video.addresses import looks_like_address
+from darkserve.redaction import redact_address
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +131,8 @@ def _decode_path(
             data += file.readall() if len(data) < size else b""
         return _decode_bytes(data, channels, max_pixels, engine, warn)
     except (OSError, ValueError) as error:
+        if looks_like_address(str(path)):  # the cause would show its password
+            raise ImageError(f"{redact_address(str(path))}: this is no file. A camera needs model.stream") from None
         raise ImageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     except ImageError as error:
         raise type(error)(naming(path, error)) from error

@@ -32,7 +32,8 @@ class FairSemaphore:
     """First come, first served, which `threading.Semaphore` is not."""
 
     def __init__(self, places: int) -> None:
-        self._free, self._lock = places, threading.Lock()
+        self._free = places
+        self._lock = threading.Lock()
         self._waiting: deque[threading.Lock] = deque()  # an Event is slower, and this runs twice for each frame
 
     def __enter__(self) -> None:
@@ -40,9 +41,10 @@ class FairSemaphore:
             if self._free:
                 self._free -= 1
                 return
-            self._waiting.append(turn := threading.Lock())
+            turn = threading.Lock()
             turn.acquire()
-        turn.acquire()
+            self._waiting.append(turn)
+        turn.acquire()  # until another thread leaves, and releases it
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
@@ -62,11 +64,12 @@ def run_cameras(
     turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
 
     def follow(index: int) -> None:
-        camera, credit = cameras[index], credits[index]
+        camera = cameras[index]
         try:
             # A packet first: the credit is nearly always back by then, so the thread is woken once and not twice.
-            while camera.wait_for_packets() and credit.acquire():
-                if not (frame := camera.next_frame(turns[camera.status.decoder])):
+            while camera.wait_for_packets() and credits[index].acquire():
+                frame = camera.next_frame(turns[camera.status.decoder])
+                if not frame:
                     break
                 camera.status.has_given_a_frame = True
                 answers.put((index, answer(index, frame)))
@@ -78,15 +81,8 @@ def run_cameras(
         for thread in threads:
             thread.start()
         while True:
-            news = []
-            with suppress(queue.Empty):
-                news.append(answers.get(timeout=_POLL_SECONDS))
-                if gather_seconds:
-                    time.sleep(gather_seconds)
-                while True:
-                    news.append(answers.get_nowait())
             batch: list[T] = []
-            for index, item in news:
+            for index, item in _gather(answers, gather_seconds):
                 if isinstance(item, BaseException):
                     raise item
                 batch.append(item)
@@ -100,18 +96,32 @@ def run_cameras(
             thread.join()
 
 
+def _gather(items: queue.SimpleQueue[T], seconds: float) -> list[T]:
+    """Waits briefly for one, and takes with it those that come within `seconds`."""
+    gathered = []
+    with suppress(queue.Empty):
+        gathered.append(items.get(timeout=_POLL_SECONDS))
+        if seconds:
+            time.sleep(seconds)
+        while True:
+            gathered.append(items.get_nowait())
+    return gathered
+
+
 def unless_all_fail(
     batches: Generator[list[T], None, None], statuses: Sequence[SourceStatus]
 ) -> Generator[list[T], None, None]:
-    """The batches that hold something. It fails if no camera gives a first frame, with the reason for each."""
+    """The batches, with the empty ones. It fails if no camera gives a first frame, with the reason for each."""
     start = time.monotonic()
     with closing(batches):
         for batch in batches:
-            if batch:
-                yield batch
-            elif all(status.error and not status.has_given_a_frame for status in statuses) and (
-                time.monotonic() - start > PATIENCE_SECONDS or all(status.refused for status in statuses)
-            ):
-                raise ImageError(
-                    "\n".join(f"{each.source}: cannot read this stream: {each.error}" for each in statuses)
-                )
+            if not batch and _all_have_failed(statuses, time.monotonic() - start):
+                reasons = [f"{status.source}: cannot read this stream: {status.error}" for status in statuses]
+                raise ImageError("\n".join(reasons))
+            yield batch
+
+
+def _all_have_failed(statuses: Sequence[SourceStatus], waited_seconds: float) -> bool:
+    if any(status.has_given_a_frame or not status.error for status in statuses):
+        return False
+    return waited_seconds > PATIENCE_SECONDS or all(status.refused for status in statuses)

@@ -20,7 +20,6 @@ from darkserve.engines.choose import gpu_index
 from darkserve.errors import DarkserveError, ImageError, OptionError
 from darkserve.media.decode import naming
 from darkserve.media.inputs import STDIN, Inputs, is_video
-from darkserve.media.video.addresses import without_password
 from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
 from darkserve.results import Result
@@ -185,7 +184,10 @@ class Pipeline(Generic[R, T]):
             return found if isinstance(found, Skipped) else finishers[k](found)
 
         addresses, count = (inputs.streams[index - len(inputs.files)] for index in indices), len(inputs.streams)
-        cameras = [Camera(*each, self.fps, count, self._gpu_decoding) for each in zip(addresses, statuses, strict=True)]
+        cameras = [
+            Camera(address, status, self.fps, count, self._gpu_decoding, inputs.connection)
+            for address, status in zip(addresses, statuses, strict=True)
+        ]
         self._batch_interval = self._interval_for(count)
         return run_cameras(cameras, answer, self._batch_interval / 4)
 
@@ -237,7 +239,7 @@ class Pipeline(Generic[R, T]):
 def statuses_of(inputs: Inputs) -> dict[int, SourceStatus]:
     """For each video and stream, by its place among the inputs."""
     videos = {index: name for index, name in enumerate(inputs.files) if is_video(name)}
-    streams = dict(enumerate(map(without_password, inputs.streams), len(inputs.files)))
+    streams = dict(enumerate(inputs.stream_names(), len(inputs.files)))
     return {index: SourceStatus(name) for index, name in (videos | streams).items()}
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from darkserve.redaction import redact
+
 # Control codes, line separators, the marks that override the direction of text, and bytes that were not UTF-8.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -12,5 +14,5 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """`printable` for a message of several lines. The later ones are indented, so none can pass for a message."""
-    return "\n  ".join(map(printable, text.split("\n")))
+    """`printable` for a message, with no address's secrets. Later lines are indented, so none passes for a message."""
+    return "\n  ".join(map(printable, redact(text).split("\n")))

@@ -4,7 +4,7 @@ import pytest
 
 import darkserve
 from benchmarks.camera_rig import write_clip
-from darkserve.media.video import camera as live
+from darkserve.media.video import receiver
 from darkserve.runtime import cameras
 from tests.cli.running import on_cpu
 from tests.networks import scene
@@ -46,5 +46,5 @@ def unheard():
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(live, "FIRST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(live, "LONGEST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(receiver, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(receiver, "LONGEST_PAUSE_SECONDS", 0.1)

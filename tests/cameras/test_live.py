@@ -1,10 +1,11 @@
-"""Streams that need no RTSP server: addresses, MJPEG over HTTP, faults and overload."""
+"""Streams that need no RTSP server: webcams, faults, overload and stopping."""
 
 import itertools
+import select
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -17,38 +18,11 @@ from benchmarks.camera_rig import write_clip
 from darkserve import ImageError
 from darkserve.media.inputs import find_inputs
 from darkserve.media.video import camera as live
-from darkserve.media.video import decoder
-from darkserve.media.video.addresses import camera_name, for_ffmpeg, is_ambiguous, without_password
+from darkserve.media.video import connection, decoder, http_source, receiver
 from darkserve.media.video.status import SourceStatus
 from tests.cameras.streams import PART, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve
 from tests.networks import encoded, scene
-
-
-@pytest.mark.parametrize(
-    ("typed", "opened", "shown", "name"),
-    [
-        ("RTSP://cam:554/a/b", "rtsp://cam:554/a/b", "RTSP://cam:554/a/b", "cam-554-a-b"),
-        ("rtsp://me:p@s#s/w?@cam/1", "rtsp://me:p%40s%23s%2Fw%3F@cam/1", "rtsp://cam/1", "cam-1"),
-        ("rtsp://me:12#34@10.0.0.5", "rtsp://me:12%2334@10.0.0.5", "rtsp://10.0.0.5", "10.0.0.5"),
-        ("rtsp://me:%23%@[::1]:554/", "rtsp://me:%23%25@[::1]:554/", "rtsp://[::1]:554/", "1-554"),
-        ("rtsp://me:x?pw=y@cam/1", "rtsp://me:x%3Fpw=y@cam/1", "rtsp://cam/1", "cam-1"),
-        ("http://cam/v?pwd=p@ss&ch=2", None, "http://cam/v?pwd=***&ch=2", "cam-v-ch-2"),
-        ("http://me:x@cam/v?pwd=p@ss", None, "http://cam/v?pwd=***", "cam-v"),
-        ("rtsp://cam/user=me_password=x&ch=1", None, "rtsp://cam/user=me_password=***&ch=1", "cam-user-me_-ch-1"),
-        ("rtsp://me:12/34@cam/../1", None, "rtsp://cam/../1", "cam-1"),
-    ],
-)
-def test_an_address_is_opened_with_its_password_and_shown_without(typed, opened, shown, name):
-    assert (for_ffmpeg(typed), without_password(typed), camera_name(typed)) == (opened or typed, shown, name)
-    assert is_ambiguous(typed) == ("12/34" in typed)
-
-
-def test_no_part_of_any_password_is_shown():
-    rng, pieces = np.random.default_rng(0), [*"#@/?:%&=_;. ", "12", "XX", "XX", "pw="]
-    for _ in range(5000):
-        password = "".join(rng.choice(pieces, rng.integers(1, 8))) + "XX"
-        assert "XX" not in without_password(f"rtsp://me:{password}@cam/1"), password
 
 
 def test_a_number_is_a_webcam_unless_a_folder_has_that_name(tmp_path, monkeypatch):
@@ -67,36 +41,10 @@ def test_a_webcam_is_opened_through_v4l2(model, monkeypatch):
         opened.append((device, format))
         return av.open("color=red:64x64:30,format=yuyv422,realtime", format="lavfi")
 
-    monkeypatch.setattr(live, "open_input", test_pattern)
+    monkeypatch.setattr(connection, "open_input", test_pattern)
     with closing(model.stream(7)) as frames:
         assert set(next(frames).detections.labels) == {"red"}
     assert opened == [("/dev/video7", "v4l2")]
-
-
-@pytest.mark.parametrize(
-    "camera",
-    [
-        {},
-        {"part": b"\r\n" + PART[:-2]},  # as an ESP32 sends it
-        {"part": b"--frame\r\nContent-Type: image/jpeg\r\n\r\n%(jpeg)b\r\n"},
-        {"headers": [("Content-Length", "2147483647")]},
-    ],
-)
-def test_mjpeg_over_http(model, camera, caplog):
-    with mjpeg_camera(**camera) as url, closing(model.stream(url)) as frames:
-        assert [frame.detections.labels for frame in islice(frames, 5)] == [["red"]] * 5
-    assert not caplog.text
-
-
-@pytest.mark.parametrize("kind", ["video", "image"])
-def test_a_file_on_a_web_server_is_refused(detect, clip, kind):
-    data = clip().read_bytes() if kind == "video" else encoded(scene(), "JPEG")
-
-    def reply(request):
-        request.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
-
-    with http_server(reply) as url:
-        assert "not a live stream; download it first" in darkserve(*detect, url, status=2).stderr
 
 
 def test_a_run_with_no_frame_at_all_ends_with_each_reason(detect, unheard, impatient):
@@ -113,40 +61,67 @@ def test_a_camera_that_stays_down_is_logged_once_and_ends_nothing(model, unheard
     assert caplog.text.count("Connection refused") == 1
 
 
-@pytest.mark.parametrize("broken", ["live.open_input", "decoder.host_pixels"])
+@pytest.mark.parametrize("broken", ["http_source.open_input", "decoder.host_pixels"])
 def test_any_fault_in_reading_a_stream_is_reported(model, monkeypatch, caplog, impatient, broken):
     def fail(*_):
         raise TypeError(f"no luck with {url}")
 
-    monkeypatch.setattr(f"darkserve.media.{broken}", fail)
+    monkeypatch.setattr(f"darkserve.media.video.{broken}", fail)
     with mjpeg_camera() as url, pytest.raises(ImageError, match="cannot read this stream: TypeError: no luck") as error:
         next(model.stream(url := url.replace("//", "//me:secret@")))
     assert "secret" not in str(error.value) + caplog.text
 
 
-@pytest.mark.parametrize("filler", [b"", b"\0" * 100], ids=["silent", "trickling"])
-def test_a_camera_that_stops_sending_pictures_is_connected_again(model, monkeypatch, filler):
-    monkeypatch.setattr(live, "SILENCE_SECONDS", 0.5)
+@pytest.mark.parametrize(
+    "filler",
+    [b"", bytes(100), b"\r\n" + PART % {b"length": 50, b"jpeg": b"x" * 50}],
+    ids=["silent", "trickling", "garbage"],
+)
+def test_a_camera_that_stops_sending_pictures_is_connected_again(model, monkeypatch, caplog, filler):
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.4)
     colours = itertools.chain(["red", "green"], itertools.repeat("blue"))
 
     def reply(request):
         jpeg = encoded(scene({(1, 2): next(colours)}), "JPEG")
         request.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + PART % {b"length": len(jpeg), b"jpeg": jpeg} * 50)
         request.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\n\r\n")
-        while not done.wait(0.05):
-            request.wfile.write(filler)
+        with suppress(OSError):
+            while not select.select([request.connection], [], [], 0.05)[0]:  # until the client hangs up
+                request.wfile.write(filler)
+        let_go.append(True)
 
-    done = threading.Event()
+    let_go = []
     with http_server(reply) as url, closing(model.stream(url)) as frames:
         seen = until(frames, lambda frame: frame.detections.labels == ["blue"])
-        done.set()
+        wait_for(lambda: len(let_go) >= 2)
+    wait_for(lambda: len(let_go) == 3)
     assert seen[-1].number >= 100  # each of the two connections before it sent 50
+    assert caplog.text.count("connecting again") == 2
+    assert all(earlier.time < later.time for earlier, later in itertools.pairwise(seen))
+
+
+def test_a_flood_with_no_frame_in_it_is_not_kept(model, monkeypatch, impatient):
+    monkeypatch.setattr(http_source, "MOST_FRAME_BYTES", 1 << 20)
+
+    def reply(request):
+        request.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n--frame\r\nContent-Type: image/jpeg\r\n\r\n")
+        for _ in range(64):
+            request.wfile.write(bytes(1 << 20))
+
+    with http_server(reply) as url, pytest.raises(ImageError, match="it sends no frames"):
+        next(model.stream(url))
 
 
 def test_damaged_frames_are_left_out(model):
     whole = encoded(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8), "JPEG")
     with mjpeg_camera([scene(), whole[:1000], scene()]) as url, closing(model.stream(url)) as frames:
         assert [frame.detections.labels for frame in islice(frames, 10)] == [["red"]] * 10
+
+
+def test_a_flaw_in_every_jpeg_is_the_cameras_habit(model):
+    short = encoded(scene(), "JPEG", quality=95)[:-6]
+    with mjpeg_camera([short]) as url, model.stream(url) as frames:
+        assert next(frames).detections.labels == ["red"]
 
 
 def test_cameras_take_turns_at_a_slow_model_and_only_frames_that_run_are_converted(model, monkeypatch):
@@ -172,7 +147,7 @@ def test_cameras_take_turns_at_a_slow_model_and_only_frames_that_run_are_convert
 
 @pytest.mark.parametrize("keys", ["10", "1000"])
 def test_a_slow_reader_gets_the_newest_frame_and_it_is_whole(tmp_path, monkeypatch, keys):
-    monkeypatch.setattr(live, "STALE_SECONDS", 0)
+    monkeypatch.setattr(receiver, "STALE_SECONDS", 0)
     ground = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
     clip = write_clip(tmp_path / "a.ts", [np.roll(ground, k, 1) for k in range(95)], g=keys, sc_threshold="0")
     with av.open(clip) as container:
@@ -207,17 +182,17 @@ def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoder, decodi
         nonlocal now, sent
         now += seconds
         while (at := sent / 30) <= now:
-            camera._put(live._Arrival(SimpleNamespace(is_keyframe=sent % 60 == 0), connection, at, at))
+            camera._receiver.put(receiver.Arrival(SimpleNamespace(is_keyframe=sent % 60 == 0), session, at, at))
             sent += 1
-        return [SimpleNamespace(pts=None)]
+        return [SimpleNamespace(best_effort_timestamp=None)]
 
     monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(live.Camera, "_start_receiver", lambda _: None)
+    monkeypatch.setattr(receiver.Receiver, "start", lambda _: None)
     slow = Mock(decode=lambda _: wait(decoding), as_shown=lambda _, *place: live.VideoFrame(None, *place[:2]))
     camera = live.Camera("rtsp://camera", SourceStatus("camera", decoder=decoder))
-    connection = live._Connection(slow, None)
+    session = receiver.Session(Mock(tick=0, is_polled=False), slow, 0)
     while now < 20:
-        while not camera._waiting:
+        while not len(camera._receiver):
             wait(0.001)
         frame = camera.next_frame()
         wait(running)
@@ -240,3 +215,21 @@ def test_leaving_the_loop_ends_the_threads(model):
             break
     wait_for(lambda: set(threading.enumerate()) <= before)
     assert len(model.detect(scene())) == 1
+
+
+def test_another_thread_stops_a_stream_whose_camera_is_down(model, unheard, caplog):
+    before = set(threading.enumerate())
+    with model.stream(unheard) as frames:
+        threading.Thread(target=lambda: (wait_for(lambda: caplog.text), frames.close())).start()
+        assert list(frames) == []
+    wait_for(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_closed_stream_gives_no_more_frames_and_hangs_up(model):
+    before = set(threading.enumerate())
+    with mjpeg_camera() as url, model.stream(url) as frames:
+        next(frames)
+        (closer := threading.Thread(target=frames.close)).start()
+        closer.join()
+        wait_for(lambda: len(set(threading.enumerate()) - before) == 1)  # the server's own
+        assert list(frames) == []

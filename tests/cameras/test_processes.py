@@ -23,7 +23,7 @@ from tests.networks import LABELS, scene
 
 def test_files_give_the_same_lines_drawings_crops_and_faults(detect, tmp_path):
     files = [write_video(tmp_path / f"{k}.mkv", cycle(count)) for k, count in enumerate((40, 3, 25, 1, *[2] * 16))]
-    files[2].write_bytes(files[2].read_bytes()[:-300])
+    files[2].write_bytes(files[2].read_bytes()[:-600])
     files.insert(3, write_scene(tmp_path / "still.png"))
 
     def run(processes):

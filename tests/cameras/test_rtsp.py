@@ -18,7 +18,7 @@ import pytest
 from benchmarks.camera_rig import Publisher, RtspServer
 from darkserve import ImageError
 from darkserve.media.video import camera as live
-from darkserve.media.video.ffmpeg import open_input
+from darkserve.media.video import connection
 from darkserve.media.video.status import SourceStatus
 from darkserve.system.heap import trim_heap
 from tests.cameras.streams import until, wait_for
@@ -49,8 +49,7 @@ def test_a_camera_gives_its_boxes(model, clip, protocol):
 
 @pytest.mark.parametrize("protocol", ["tcp", "udp", "rtmp"])
 def test_a_silent_camera_is_given_up_by_its_socket(clip, monkeypatch, protocol):
-    monkeypatch.setattr(live, "SILENCE_SECONDS", 1)
-    monkeypatch.setattr(live, "open_input", lambda url, options, timeout: open_input(url, options))  # no other timeout
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 1)
     with RtspServer("udp" if protocol == "udp" else "tcp", rtmp=protocol == "rtmp") as server:
         url = f"rtmp://127.0.0.1:{server.rtmp_port}/yard" if protocol == "rtmp" else server.url("yard")
         with Publisher(server, "yard", clip(), rate=100), closing(live.Camera(url, SourceStatus(url))) as camera:
@@ -91,9 +90,9 @@ def test_a_lone_camera_may_be_late_too(model, clip, caplog):
 def test_a_change_of_size_is_followed(model, clip):
     with (
         RtspServer() as server,
-        Publisher(server, "changing", clip("red")) as changing,
-        Publisher(server, "steady", clip("green")),
-        closing(model.stream(server.url("changing"), server.url("steady"))) as frames,
+        Publisher(server, "gate", clip("red")) as changing,
+        Publisher(server, "yard", clip("green")),
+        closing(model.stream(server.url("gate"), server.url("yard"))) as frames,
     ):
         seen = until(frames, shows("red"))
         changing.play(clip("blue", (256, 128)))
@@ -102,7 +101,7 @@ def test_a_change_of_size_is_followed(model, clip):
         seen += until(frames, shows("green"))
     assert large.image.shape == (128, 256, 3)
     assert large.detections[0].box == pytest.approx((64, 64, 128, 96), abs=0.01)
-    assert {frame.image.shape for frame in seen if frame.source.endswith("steady")} == {(64, 64, 3)}
+    assert {frame.image.shape for frame in seen if frame.source.endswith("yard")} == {(64, 64, 3)}
 
 
 @pytest.mark.parametrize(("password", "typed"), [("a#b@c/d?e 100%", "a#b@c/d?e 100%"), ("a#b@c", "a%23b%40c")])

@@ -113,7 +113,7 @@ def test_arguments_that_give_nothing_say_why(tmp_path, monkeypatch):
         "no image or video",
         "UTF-16",
         "no such file",
-        "rtsp, rtsps",
+        "rtsp://, rtsps://",
         "too long",
     ]
     assert [cause in problem for cause, problem in zip(causes, problems, strict=True)] == [True] * 6

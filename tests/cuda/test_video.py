@@ -23,7 +23,7 @@ from darkserve.engines.resize import resize
 from darkserve.graph import ops
 from darkserve.media.inputs import Inputs
 from darkserve.media.video import camera as live
-from darkserve.media.video import gpu_decoding
+from darkserve.media.video import gpu_decoding, receiver
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.files import read_frames
 from darkserve.media.video.status import SourceStatus
@@ -34,7 +34,7 @@ from tests.cli.running import darkserve as command
 from tests.cli.running import json_lines, on_cpu, refusal
 from tests.cuda.mock import nvdec
 from tests.graph.cases import Net
-from tests.media.test_video_files import write
+from tests.media.test_video_files import with_header, write
 from tests.networks import scene
 
 WIDTH, HEIGHT, SIDE = 208, 152, 96  # above every card's least size, and not whole blocks
@@ -134,6 +134,15 @@ def test_all_eight_orientations_in_a_letterbox(seen, tmp_path):
     for degrees, mirrored in product((0, 90, 180, 270), (False, True)):
         turn = partial(av.VideoStream.set_display_rotation, degrees=degrees, hflip=mirrored)
         check(seen, write(tmp_path / "a.mp4", FRAMES[:3], prepare=turn), LETTERBOX)
+
+
+@pytest.mark.parametrize(("codec", "pix_fmt", "degrees"), [("libx264", "yuv420p", 0), ("libx265", "yuv420p10le", 90)])
+def test_a_left_and_top_crop(seen, tmp_path, monkeypatch, codec, pix_fmt, degrees):
+    monkeypatch.setattr(nvdec, "UNCROPPED", (40, 16))
+    turn = partial(av.VideoStream.set_display_rotation, degrees=degrees)
+    whole = write(tmp_path / "whole.mp4", FRAMES[:3], codec, turn, pix_fmt)
+    cropped = with_header(whole, "crop_left=40:crop_right=24:crop_top=16:crop_bottom=8")
+    assert len(check(seen, cropped)) == 3
 
 
 def test_frames_and_images_share_a_batch(seen, tmp_path):
@@ -335,7 +344,7 @@ def sending(clip):
 
 
 def test_a_camera_that_changes_to_a_size_that_the_card_lacks_and_back(seen, tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "STALE_SECONDS", 1000)
+    monkeypatch.setattr(receiver, "STALE_SECONDS", 1000)
     clips = [write_clip(tmp_path / f"{k}.ts", [pixels] * 9) for k, pixels in enumerate([GROUND, GROUND[:32, :32]])]
     replies, status = (
         [b"HTTP/1.0 200 OK\r\n\r\n" + 2 * b"".join(clip.read_bytes() for clip in clips)],
@@ -367,7 +376,7 @@ def test_a_camera_whose_decoder_fails_goes_on_on_the_cpu(seen, card, tmp_path, c
 
 @mock_only
 def test_a_camera_that_connects_again_has_the_memory_of_its_old_decoder(seen, card, tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(receiver, "FIRST_PAUSE_SECONDS", 0.01)
     reply = b"HTTP/1.0 200 OK\r\n\r\n" + write_clip(tmp_path / "a.ts", [GROUND] * 3).read_bytes()
     replies = queue.SimpleQueue()
     card.taken = card.memory - card.used - 3 * 24 * WIDTH * HEIGHT * 3 // 2  # room for one

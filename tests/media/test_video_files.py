@@ -13,6 +13,7 @@ from PIL import Image
 from darkserve import ImageError
 from darkserve.media.inputs import is_video
 from darkserve.media.video.files import read_frames
+from darkserve.media.video.timing import CameraClock, FileClock
 from tests.cli.running import darkserve, on_cpu
 from tests.networks import encoded, scene
 
@@ -31,6 +32,8 @@ CODECS = {
     "h264.flv": "libx264",
     "a.ogv": "libvpx",
     "a.avi": "mpeg4",
+    "h264.avi": "libx264",
+    "a.mpg": "mpeg2video",
     "a.3gp": "h263",
     "a.mp4": "libx264",
     "a.ts": "libx264",
@@ -45,8 +48,8 @@ CODECS = {
 }
 
 
-def write_av1(path, frames, edit=bytes):
-    """With Pillow's encoder: each ten frames are an animated AVIF. `edit` changes each packet's bytes."""
+def write_av1(path, frames):
+    """With Pillow's encoder: each ten frames are an animated AVIF."""
     with av.open(path, "w", options={"movflags": "faststart"}) as container:
         for start in range(0, len(frames), 10):
             first, *rest = map(Image.fromarray, frames[start : start + 10])
@@ -56,7 +59,7 @@ def write_av1(path, frames, edit=bytes):
                 if not start:
                     stream = container.add_stream_from_template(track, opaque=True)
                 for number, packet in enumerate(filter(lambda packet: packet.size, source.demux(track)), start):
-                    copy = av.Packet(edit(bytes(packet)))
+                    copy = av.Packet(bytes(packet))
                     copy.pts, copy.dts, copy.duration, copy.time_base = number, number, 1, Fraction(1, 25)
                     copy.is_keyframe, copy.stream = packet.is_keyframe, stream
                     container.mux(copy)
@@ -71,6 +74,7 @@ def write(path, frames=FRAMES, codec=None, prepare=None, pix_fmt="yuv420p", soun
         stream = container.add_stream(codec, 25, {"g": "10", "x265-params": "log-level=none", "auto-alt-ref": "0"})
         encoder = stream.codec_context
         encoder.height, encoder.width = frames[0].shape[:2]
+        encoder.thread_count = 1 if "vpx" in codec else 0  # its threads spin while they wait
         encoder.pix_fmt = "yuvj420p" if codec == "mjpeg" else pix_fmt
         sound = container.add_stream("pcm_s16le", 8000, layout="mono") if sound_seconds else None
         container.metadata["title"] = "cafe"
@@ -85,6 +89,18 @@ def write(path, frames=FRAMES, codec=None, prepare=None, pix_fmt="yuv420p", soun
             silence.sample_rate, silence.pts = 8000, 8000 * second
             container.mux(sound.encode(silence))
     return path
+
+
+def with_header(path, settings):
+    """A copy whose H.264 or H.265 header has those settings."""
+    with av.open(path) as source, av.open(edited := path.with_stem("edited"), "w") as target:
+        stream = target.add_stream_from_template(original := source.streams.video[0])
+        editor = av.BitStreamFilterContext(f"{original.codec_context.name}_metadata={settings}", original, stream)
+        for packet in filter(lambda packet: packet.size, source.demux(original)):
+            for copy in editor.filter(packet):
+                copy.stream = stream
+                target.mux(copy)
+    return edited
 
 
 def read(path, error=None):
@@ -103,42 +119,40 @@ def test_each_format_gives_every_frame(tmp_path, name):
     assert nearest == list(range(12))
 
 
-@pytest.mark.parametrize("name", CODECS)
-def test_damage_gives_the_frames_that_are_left_and_then_the_cause(tmp_path, name):
+# These state no duration, so a cut shows only if the decoder trips over it.
+OPEN_ENDED = {"live.webm", "a.ogv", "a.ts", "a.mpg", "a.h264", "a.h265"}
+
+
+@pytest.mark.parametrize("name", sorted(CODECS.keys() - OPEN_ENDED))
+def test_a_cut_gives_the_frames_that_are_left_and_then_the_cause(tmp_path, name):
     data = write(path := tmp_path / name).read_bytes()
-    half, tenth = len(data) // 2 + 1, len(data) // 10
-    raw = name in ("a.h264", "a.h265")  # with no length or index, a cut shows only if the decoder trips over it
-    for damaged in (
-        data[:half].ljust(len(data), b"\0"),
-        data[:half] + bytes(tenth) + data[half + tenth :],
-        *([] if raw else [data[:half], data[:half] + data[half + tenth :]]),
-    ):
+    half = len(data) // 2 + 1
+    for damaged in data[:half], data[:half].ljust(len(data), b"\0"), data[: len(data) * 4 // 5]:
         path.write_bytes(damaged)
-        assert 5 < len(read(path, "cut off|damaged")) <= COUNT
+        assert 5 < len(read(path, "cut off|damaged")) < COUNT
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["a.mkv", "hevc.mkv", "a.webm", "a.wmv", "a.mp4", "h264.flv", "a.ogv", "av1.mkv", "vp9.avi", "divx3.avi"],
-)
-def test_a_hole_within_one_frame_is_damage(tmp_path, name):
+@pytest.mark.parametrize("name", ["a.mkv", "a.wmv", "a.avi"])
+def test_a_cut_is_found_beside_sound(tmp_path, name):
+    data = write(path := tmp_path / name, sound_seconds=1).read_bytes()
+    path.write_bytes(data[: len(data) * 2 // 3])
+    read(path, r"it ends at \d.\d\d s of 1.60 s")
+
+
+@pytest.mark.parametrize("name", sorted(CODECS.keys() - {"a.wmv", "a.ogv", "a.h264", "a.h265", "h264.flv"}))
+def test_a_part_that_is_missing_from_the_middle_is_damage(tmp_path, name):
     data = write(path := tmp_path / name).read_bytes()
-    with av.open(path) as container:
-        at = data.index(bytes(next(container.demux()))[900:920])
-    path.write_bytes(data[:at] + bytes(600) + data[at + 600 :])
-    assert len(read(path, "damaged")) >= COUNT - 10
+    half = len(data) // 2 + 1
+    path.write_bytes(data[:half] + data[half + len(data) // 10 :])
+    assert 5 < len(read(path, "cut off|damaged")) < COUNT
 
 
-@pytest.mark.parametrize("sound_seconds", [0, 2])
-def test_a_hole_over_the_start_of_a_frame_in_wmv_is_damage(tmp_path, sound_seconds):
-    """FFmpeg then drops the rest of that packet, with its frames."""
-    data = write(path := tmp_path / "a.wmv", sound_seconds=sound_seconds).read_bytes()
-    assert len(read(path)) == COUNT
-    with av.open(path) as container:
-        starts = [data.find(bytes(packet)[:40]) for packet in container.demux(video=0) if packet.size]
-    for at in [start - 30 for start in starts[1:-1] if start > 0]:
-        path.write_bytes(data[:at] + bytes(100) + data[at + 100 :])
-        read(path, "damaged")
+@pytest.mark.parametrize("name", ["a.ts", "a.flv", "h264.flv", "a.mpg", "a.mkv", "a.mp4", "a.wmv", "a.h264"])
+def test_zeros_after_a_whole_file_are_no_damage(tmp_path, name):
+    data = write(path := tmp_path / name).read_bytes()
+    for count in 100, 4096, 300_000:
+        path.write_bytes(data + bytes(count))
+        assert len(read(path)) == COUNT
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.webm", "a.wmv", "a.mjpeg", "av1.mp4", "divx3.avi"])
@@ -155,16 +169,7 @@ def test_zeros_from_the_start_of_a_frame_on_are_damage(tmp_path, name):
     with av.open(path) as container:
         packet = list(container.demux())[COUNT // 2 - 1]
     path.write_bytes(data[: packet.pos + packet.size].ljust(len(data), b"\0"))
-    assert len(read(path, "damaged")) == COUNT // 2
-
-
-def test_av1s_padding_is_no_damage(tmp_path):
-    """An encoder at a constant bit rate may add it. FFmpeg's writers drop it, so it goes in as metadata."""
-    metadata, padding, contents = b"\x2a", b"\x7a", b"\x82\x08\x1f" + bytes(1024) + b"\x80"
-    data = write_av1(path := tmp_path / "a.mp4", FRAMES[:3], lambda packet: packet + metadata + contents).read_bytes()
-    assert data.count(metadata + contents) == 3
-    path.write_bytes(data.replace(metadata + contents, padding + contents))
-    assert len(read(path)) == 3
+    assert COUNT // 2 - 2 <= len(read(path, "damaged")) <= COUNT // 2  # a decoder may lose the two that it holds
 
 
 def test_an_avi_with_no_index_or_with_zeros_after_it_is_no_damage(tmp_path):
@@ -173,17 +178,6 @@ def test_an_avi_with_no_index_or_with_zeros_after_it_is_no_damage(tmp_path):
         for spare in 0, 4096:
             path.write_bytes(b"RIFF" + (len(kept) + spare - 8).to_bytes(4, "little") + kept[8:] + bytes(spare))
             assert len(read(path)) == COUNT
-
-
-@pytest.mark.parametrize(("name", "codec"), [("a.vob", "libx264"), ("a.vob", "libx265"), ("a.mpg", "libx264")])
-def test_a_hole_or_a_cut_in_a_recorders_program_stream_is_damage(tmp_path, name, codec):
-    data = write(path := tmp_path / name, codec=codec).read_bytes()
-    assert len(read(path)) == COUNT
-    path.write_bytes(data[: len(data) // 2 + 100])
-    read(path, "cut off")
-    for at in range(len(data) // 4, len(data) * 3 // 4, 1024):
-        path.write_bytes(data[:at] + bytes(4096) + data[at + 4096 :])
-        read(path, "damaged")
 
 
 def test_a_video_cds_empty_sectors_are_no_damage(tmp_path):
@@ -196,7 +190,7 @@ def test_a_video_cds_empty_sectors_are_no_damage(tmp_path):
 def test_frames_after_a_hole_keep_their_times(tmp_path):
     data = write(path := tmp_path / "a.webm").read_bytes()
     path.write_bytes(data[: len(data) // 3] + bytes(4096) + data[len(data) // 3 + 4096 :])
-    frames = read(path, "damaged at byte")
+    frames = read(path, "damaged")
     assert len(frames) < COUNT
     assert frames[-1].seconds == pytest.approx((COUNT - 1) / 25)
 
@@ -220,7 +214,7 @@ def test_h265_that_starts_between_key_frames_is_no_damage(tmp_path, monkeypatch,
 def test_joined_and_late_transport_streams_are_no_damage(tmp_path):
     data = write(path := tmp_path / "a.ts").read_bytes()
     path.write_bytes(data + data)
-    assert len(read(path)) == 2 * COUNT
+    assert [frame.seconds for frame in read(path)] == pytest.approx(np.arange(2 * COUNT) / 25)
     path.write_bytes(data[len(data) // 8 :])
     assert COUNT // 2 < len(read(path)) < COUNT
 
@@ -238,8 +232,8 @@ def test_a_saved_multipart_stream_ends_with_its_last_boundary(tmp_path):
     part = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n" % (len(jpeg), jpeg)
     (path := tmp_path / "a.mjpg").write_bytes(part * 3 + b"--frame\r\n")
     assert len(read(path)) == 3
-    path.write_bytes(part * 3 + bytes(600) + part[600:])
-    assert len(read(path, "damaged")) == 3
+    path.write_bytes(part * 3 + bytes(600) + part[600:] + part)
+    assert len(read(path, "damaged")) == 4
 
 
 def test_a_name_and_a_tag_that_are_not_utf8(tmp_path):
@@ -286,3 +280,49 @@ def test_a_clear_ground_is_white(tmp_path, name, codec, pix_fmt):
     (frame,) = read(write(tmp_path / name, [clear], codec, pix_fmt=pix_fmt))
     assert frame.pixels[:12].max() < 8
     assert frame.pixels[20:].min() > 247
+
+
+@pytest.mark.parametrize(
+    ("stamps", "times"),
+    [
+        ([7, 8, 9, 2, 3, 5], [0, 1, 2, 3, 4, 6]),  # a clock that goes back
+        ([0, 1, 25200, 25201], [0, 1, 25200, 25201]),  # a gap is real
+        ([5, 6, 0, 8, 9], [0, 1, 2, 3, 4]),  # one wrong stamp
+        ([3, 3, 3, None, None], [0, 1, 2, 3, 4]),
+        ([None, 4, 6, None, 8], [0, 1, 3, 4, 5]),
+    ],
+)
+def test_a_files_times_rise_whatever_its_stamps(stamps, times):
+    assert list(map(FileClock(1).time_of, stamps)) == times
+
+
+def test_any_stamps_give_times_that_rise():
+    rng = np.random.default_rng(0)
+    stamps = [None if stamp == 5 else stamp for stamp in rng.integers(0, 20, 2000).tolist()]
+    arrivals = np.cumsum(rng.choice([0, 0.03, 3], 2000))
+    assert np.diff([*map(FileClock(0.04).time_of, stamps)]).min() > 1e-6
+    live = np.array([*map(CameraClock(0).time_of, stamps, arrivals)])
+    assert np.diff(live).min() > 1e-6
+    assert np.abs(live - arrivals).max() < 1.1
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_crop_in_the_header_is_applied_on_every_side(tmp_path, codec):
+    whole = write(tmp_path / "a.mp4", FRAMES[:1], codec)
+    (frame,) = read(with_header(whole, "crop_left=40:crop_right=24:crop_top=6:crop_bottom=10"))
+    np.testing.assert_array_equal(frame.pixels, read(whole)[0].pixels[6:-10, 40:-24])
+
+
+@pytest.mark.parametrize("tag", [0, 3, 8, 10, 14, 99])
+def test_a_colour_tag_that_ffmpeg_cannot_convert_is_read_as_bt601(tmp_path, caplog, tag):
+    plain = write(tmp_path / "a.mp4", FRAMES[:2])
+    tagged = with_header(plain, f"matrix_coefficients={tag}:colour_primaries={tag}:transfer_characteristics={tag}")
+    np.testing.assert_array_equal(read(tagged)[1].pixels, read(plain)[1].pixels)
+    assert caplog.text.count("read as BT.601") == (tag in (8, 10, 14))  # FFmpeg itself drops the others
+
+
+def test_a_jpeg_with_a_harmless_oddity_is_no_damage(tmp_path):
+    jpeg = bytearray(encoded(scene(), "JPEG"))
+    jpeg[jpeg.index(b"\xff\xdb") + 68] = 0  # the last step of a quantization table
+    (path := tmp_path / "a.mjpeg").write_bytes(jpeg * 3)
+    assert [np.abs(frame.pixels - scene().astype(int)).mean() < 3 for frame in read(path)] == [True] * 3

@@ -1,21 +1,34 @@
-"""The addresses of live streams: which arguments are one, and how each is opened, shown and named."""
+"""The addresses of live streams: which arguments are one, and how each is opened and named."""
 
+import os
 import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
+from darkserve.errors import OptionError
+from darkserve.redaction import STREAM_SCHEMES, may_hold_login, redact_address, split_login
+
 STDIN = "-"
 
-_SECRETS = r"(?i)(?<![a-z0-9])(password|passwd|pass|passw|pwd|pw|loginpas|token|secret|key|apikey|auth|sign)=[^&;]*"
-_HOST = r"(?:\[[^]/]*\]|[\w.-]+)(?::\d+)?(?:/|$)"
-# Users paste passwords as they are, so a login runs to the last @ that lies before a path with a query.
-_LOGIN = re.compile(rf"(?<=://)(?!{_HOST})(?:(?!/[^@]*[?&_]\w+=).)*@", re.DOTALL)
+_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_LONGEST_STEM = 60
 
 
 def is_stream(argument: str) -> bool:
-    scheme, separator, _ = argument.partition("://")
-    return scheme.lower() in SCHEMES if separator else webcam_device(argument) is not None
+    return scheme_of(argument) in STREAM_SCHEMES or webcam_device(argument) is not None
+
+
+def scheme_of(address: str) -> str:
+    """In lower case. It is empty for what is no URL."""
+    scheme, separator, _ = address.partition("://")
+    return scheme.lower() if separator else ""
+
+
+def looks_like_address(text: str) -> bool:
+    """Also one that is mistyped, such as `rtsp:/cam` or `me:secret@cam`."""
+    return "://" in text or bool(re.match(rf"(?i)(?:{'|'.join(STREAM_SCHEMES)})[:;/]+[/\\]|[^/\\:]+:[^\\].*@", text))
 
 
 def webcam_device(argument: str) -> str | None:
@@ -25,34 +38,58 @@ def webcam_device(argument: str) -> str | None:
     return argument if re.fullmatch(r"/dev/(video[0-9]+|v4l/.+)", argument) else None
 
 
-def for_ffmpeg(url: str) -> str:
-    """FFmpeg ends the host at the first #, ? or /, even in a password, and knows schemes in lower case only."""
-    scheme, _, rest = url.partition("://")
-    return _LOGIN.sub(lambda login: _escaped(login[0][:-1]) + "@", f"{scheme.lower()}://{rest}", count=1)
+def expand_variables(text: str) -> str:
+    """With each ${NAME} taken from the environment. In a login or a setting, a value is escaped as it needs."""
+    login, place = split_login(text.partition("://")[2])
+    place_start = len(text) - len(place)
+
+    def value_of(variable: re.Match[str]) -> str:
+        value = os.environ.get(variable[1])
+        if value is None:
+            raise OptionError(f"the environment variable {variable[1]} is not set")
+        if login and variable.end() < place_start:
+            return _escaped(value)
+        if scheme_of(text) and text[: variable.start()].endswith("="):
+            return _escaped(value, "#&")
+        return value
+
+    return _VARIABLE.sub(value_of, text)
 
 
-def _escaped(login: str) -> str:
+def standard_url(address: str) -> str:
+    """A URL's host ends at the first #, ? or /, even in a password. FFmpeg knows schemes in lower case only."""
+    login, place = split_login(address.partition("://")[2])
+    at = "@" if login else ""
+    return f"{scheme_of(address)}://{_escaped(login)}{at}{place}"
+
+
+def _escaped(text: str, reserved: str = "#?/@[]\\") -> str:
     """Escapes that are already there, such as %23, stay."""
-    return re.sub(r"[#?/@\s]|%(?![0-9a-fA-F]{2})", lambda found: quote(found[0], safe=""), login)
+    unsafe = rf"[{re.escape(reserved)}\s]|%(?![0-9a-fA-F]{{2}})"
+    return re.sub(unsafe, lambda found: quote(found[0], safe=""), text)
 
 
-def is_ambiguous(url: str) -> bool:
+def is_ambiguous(address: str) -> bool:
     """Whether an @ that is taken for part of the path may end a password instead."""
-    return "@" in re.sub(_SECRETS, "", _LOGIN.sub("", url, count=1))
+    _, place = split_login(address.partition("://")[2])
+    return may_hold_login(place)
 
 
-def without_password(url: str) -> str:
-    """A stream's address as it may appear in results and logs. Cameras also take passwords in the query."""
-    url = _LOGIN.sub("", url, count=1)
-    if re.search(_SECRETS + "@[^&;]*/", url):  # a password lies either before that @ or around it
-        return f"{url.partition('://')[0]}://***"
-    url = re.sub(_SECRETS, r"\1=***", url)
-    return re.sub(r"(?s)(?<=://).*@", "", url)  # me:12/34@camera reads as a host and a path, but may be a login
+def source_names(addresses: Iterable[str]) -> list[str]:
+    """What results and logs call each camera. Of those that would look alike, the second ends in ` (2)`."""
+    names = []
+    counts: Counter[str] = Counter()
+    for address in addresses:
+        name = redact_address(address) if scheme_of(address) else address
+        counts[name] += 1
+        names.append(name if counts[name] == 1 else f"{name} ({counts[name]})")
+    return names
 
 
-def camera_name(address: str) -> str:
-    """For its files: rtsp://me:secret@10.0.0.5:554/yard/main gives 10.0.0.5-554-yard-main."""
-    if device := webcam_device(address):
+def file_stem(source: str) -> str:
+    """For a camera's files, from its name: rtsp://10.0.0.5:554/yard/main gives 10.0.0.5-554-yard-main."""
+    device = webcam_device(source)
+    if device:
         return Path(device).name
-    place = re.sub(_SECRETS, "", without_password(address).partition("://")[2])
-    return "-".join(re.findall(r"\w+(?:\.\w+)*", place))[:60] or "stream"
+    words = re.findall(r"\w+(?:\.\w+)*", source.rpartition("://")[2])
+    return "-".join(words)[:_LONGEST_STEM] or "stream"

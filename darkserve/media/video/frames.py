@@ -23,6 +23,8 @@ _LUMA_SHARES = {
     7: (0.212, 0.087),
     9: (0.2627, 0.0593),
 }
+_RGB_MATRIX = 0
+_UNSPECIFIED_MATRIX = 2
 
 
 class VideoFrame(NamedTuple):
@@ -31,6 +33,13 @@ class VideoFrame(NamedTuple):
     seconds: float
     pixel_aspect: Fraction = Fraction(1)  # a pixel's width over its height, as a player shows it
     timestamp: float | None = None  # the Unix time at which a live frame arrived
+
+
+class Crop(NamedTuple):
+    """The pixels that a frame has to spare, as it is stored. In 4:2:0 both are even."""
+
+    left: int = 0
+    top: int = 0
 
 
 class Orientation(NamedTuple):
@@ -42,28 +51,43 @@ class Orientation(NamedTuple):
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Orientation | None":
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
             return None
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32, 5).tolist()  # (x, y) goes to (ax + cy, bx + dy)
-        if transposed := abs(b) > abs(a):
-            a, d = c, b
-        return cls(transposed, -1 if d < 0 else 1, -1 if a < 0 else 1)
+        transposed = abs(b) > abs(a)
+        down = b if transposed else d
+        across = c if transposed else a
+        return cls(transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
 
     def turn(self, pixels: np.ndarray) -> np.ndarray:
         return (pixels.swapaxes(0, 1) if self.transposed else pixels)[:: self.down, :: self.across]
 
-    def walk(self, plane: Any, pixel_bytes: int) -> tuple[int, int, int]:
+    def walk(self, plane: Any, crop: Crop, pixel_bytes: int) -> tuple[int, int, int]:
         """The address of a plane's upright top left pixel, and the steps down and across from it."""
-        axes = (plane.height, plane.line_size), (plane.width, pixel_bytes)
-        (height, down), (width, across) = axes[::-1] if self.transposed else axes
-        start = (height - 1) * down * (self.down < 0) + (width - 1) * across * (self.across < 0)
-        return plane.buffer_ptr + start, down * self.down, across * self.across
+        axes = [(plane.height - crop.top, plane.line_size), (plane.width - crop.left, pixel_bytes)]
+        if self.transposed:
+            axes.reverse()
+        (height, step_down), (width, step_across) = axes
+        address = plane.buffer_ptr + crop.top * plane.line_size + crop.left * pixel_bytes
+        if self.down < 0:
+            address += (height - 1) * step_down
+        if self.across < 0:
+            address += (width - 1) * step_across
+        return address, step_down * self.down, step_across * self.across
 
 
-def host_pixels(frame: Any, orientation: Orientation, threads: int) -> np.ndarray:
+def has_known_matrix(frame: Any) -> bool:
+    """Whether FFmpeg converts it to RGB. Cameras set tags that it refuses, mostly by mistake."""
+    return frame.colorspace in _LUMA_SHARES or frame.colorspace == _RGB_MATRIX
+
+
+def host_pixels(frame: Any, crop: Crop, orientation: Orientation, threads: int) -> np.ndarray:
     """Of any frame. One on a GPU gives what the same frame from the CPU's decoder does."""
     if frame.width * frame.height > MAX_PIXELS:
         raise ImageTooLargeError(f"a frame is {frame.width}x{frame.height}, over the limit of {MAX_PIXELS:,} pixels")
+    if not has_known_matrix(frame):
+        frame.colorspace = _UNSPECIFIED_MATRIX
     if frame.sw_format:
         frame = frame.reformat(format=frame.sw_format.name)  # which copies it to the host
     pixels: np.ndarray
@@ -73,7 +97,7 @@ def host_pixels(frame: Any, orientation: Orientation, threads: int) -> np.ndarra
         pixels = frame.to_ndarray().copy()  # the decoder may build later frames on its own
     else:
         pixels = _as_yuv420p(frame, threads).to_ndarray(format="rgb24", threads=threads)
-    return np.ascontiguousarray(orientation.turn(pixels))
+    return np.ascontiguousarray(orientation.turn(pixels[crop.top :, crop.left :]))
 
 
 def _as_yuv420p(frame: av.VideoFrame, threads: int) -> av.VideoFrame:
@@ -83,7 +107,8 @@ def _as_yuv420p(frame: av.VideoFrame, threads: int) -> av.VideoFrame:
     if frame.format.name not in ("yuv420p10le", "p010le"):
         return frame
     narrow = av.VideoFrame(frame.width, frame.height, "yuv420p")
-    narrow.colorspace, narrow.color_range = frame.colorspace, frame.color_range
+    narrow.colorspace = frame.colorspace
+    narrow.color_range = frame.color_range
     for source, target in zip(frame.reformat(format="yuv420p10le", threads=threads).planes, narrow.planes, strict=True):
         np.right_shift(_samples(source, np.dtype("<u2")), 2, _samples(target, np.dtype("u1")), casting="unsafe")
     return narrow
@@ -100,26 +125,32 @@ def stays_on_device(frame: Any) -> bool:
     return not (frame.width % 2 or frame.height % 2 or frame.interlaced_frame)
 
 
-def device_pixels(frame: Any, orientation: Orientation, threads: int, device: int) -> DevicePixels:
+def device_pixels(frame: Any, crop: Crop, orientation: Orientation, threads: int, device: int) -> DevicePixels:
     """Of a frame that `stays_on_device`. Of P010's samples, only the high bytes are read."""
-    size, (luma, chroma) = _SAMPLE_BYTES[frame.sw_format.name], frame.planes
-    address, down, across = orientation.walk(luma, size)
-    chroma_address, *chroma_steps = orientation.walk(chroma, 2 * size)
+    sample_bytes = _SAMPLE_BYTES[frame.sw_format.name]
+    high_byte = sample_bytes - 1
+    luma, chroma = frame.planes
+    address, down, across = orientation.walk(luma, crop, sample_bytes)
+    chroma_address, *chroma_steps = orientation.walk(chroma, Crop(crop.left // 2, crop.top // 2), 2 * sample_bytes)
+    width = frame.width - crop.left
+    height = frame.height - crop.top
     matrix = _colour_matrix(frame.colorspace, frame.color_range == _FULL_RANGE)
     return DevicePixels(
         device,
-        address + size - 1,
-        (frame.width, frame.height, 3) if orientation.transposed else (frame.height, frame.width, 3),
+        address + high_byte,
+        (width, height, 3) if orientation.transposed else (height, width, 3),
         (down, across, 0),
-        partial(host_pixels, frame, orientation, threads),
-        Chroma(chroma_address + size - 1, (*chroma_steps, size), matrix),
+        partial(host_pixels, frame, crop, orientation, threads),
+        Chroma(chroma_address + high_byte, (*chroma_steps, sample_bytes), matrix),
     )
 
 
 @cache
 def _colour_matrix(number: int, full_range: bool) -> ColourMatrix:
     red, blue = _LUMA_SHARES[number]
-    red_v, blue_u, green = 2 * (1 - red), 2 * (1 - blue), 1 - red - blue
+    green = 1 - red - blue
+    red_v = 2 * (1 - red)
+    blue_u = 2 * (1 - blue)
     # FFmpeg keeps the limited range's factors in 65536ths, and derives the rest. Its roundings show in the last bit.
     fine = [
         round(factor * 255 / 224 * 65536) for factor in (red_v, -blue_u * blue / green, -red_v * red / green, blue_u)

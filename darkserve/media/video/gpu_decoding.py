@@ -25,7 +25,8 @@ class GpuDecoding:
     """
 
     def __init__(self, device: int, required: bool = False, processes: int = 1) -> None:
-        self.device, self._required = device, required
+        self.device = device
+        self._required = required
         with cuda.using(device) as free_bytes:
             self._budget = free_bytes // (2 * processes)
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -49,6 +50,7 @@ class GpuDecoding:
         # Without `reorder_depth`, H.264's decoder may have to learn it by losing a frame.
         for field in "extradata", "width", "height", "pix_fmt", "reorder_depth", "colorspace", "color_range":
             setattr(decoder, field, getattr(like, field))
+        decoder.flags |= av.codec.context.Flags.unaligned  # for frames that FFmpeg decodes on the CPU after all
         decoder.thread_count = 1  # more would only hold more frames
         return decoder
 

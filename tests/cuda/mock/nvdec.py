@@ -4,16 +4,19 @@ import weakref
 from types import SimpleNamespace
 
 import av
+import numpy as np
 
 from tests.cuda.mock.card import CudaError
 
 FORMATS = {"yuv420p": "nv12", "yuvj420p": "nv12", "yuv420p10le": "p010le", "yuv444p": "yuv444p"}
 LEAST_SIDE = 48
+UNCROPPED = (0, 0)  # the left and top crop of the video under test, which FFmpeg leaves undone on a GPU
 
 
 class Frame:
     def __init__(self, card, frame):
-        self._frame, self._copy = frame, frame.reformat(format=FORMATS[frame.format.name])
+        self._frame, self._copy = frame, _uncropped(frame.reformat(format=FORMATS[frame.format.name]))
+        self.width, self.height = self._copy.width, self._copy.height
         self._card, self.sw_format, self.planes = card, self._copy.format, []
         for plane in self._copy.planes:
             address = card.allocate(plane.buffer_size)
@@ -52,6 +55,21 @@ class Decoder:
             return [Frame(card, frame) if known and _fits(frame) else frame for frame in self._decoder.decode(packet)]
         except CudaError:
             raise av.error.MemoryError(12, "Cannot allocate memory") from None
+
+
+def _uncropped(frame):
+    left, top = UNCROPPED
+    if not left and not top:
+        return frame
+    larger = av.VideoFrame(frame.width + left, frame.height + top, frame.format.name)
+    larger.colorspace, larger.color_range = frame.colorspace, frame.color_range
+    sample_bytes = 2 if frame.format.name == "p010le" else 1
+    for source, target in zip(frame.planes, larger.planes, strict=True):
+        rows = np.ndarray((source.height, frame.width * sample_bytes), "u1", source, strides=(source.line_size, 1))
+        place = np.ndarray((target.height, larger.width * sample_bytes), "u1", target, strides=(target.line_size, 1))
+        place[:] = 64
+        place[-source.height :, left * sample_bytes :] = rows
+    return larger
 
 
 def _fits(frame):
