@@ -4,7 +4,7 @@ from typing import Protocol
 
 from fastapi.routing import APIRoute
 from starlette.routing import BaseRoute
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from darkserve.api.image_route import ADMITTED_KEY, AdmittedRequest, ImageRoute
 from darkserve.api.multipart import declares_form
@@ -38,16 +38,9 @@ class AdmissionMiddleware:
         scope["route"] = route  # for the metrics of a refusal
         worker = self._service.worker
         _refuse_unread(route, upload, worker)
-
-        lease = worker.lease()
-
-        async def close_lease_and_send(message: Message) -> None:
-            lease.close()  # a client that is slow to read its reply must not keep its place
-            await send(message)
-
-        with lease:
+        with worker.lease() as lease:
             scope[ADMITTED_KEY] = await _admit(route, upload, worker, lease, receive)
-            await self._app(scope, receive, close_lease_and_send)
+            await self._app(scope, receive, send)
 
     def _match(self, scope: Scope) -> tuple[ImageRoute, Upload] | None:
         if scope["type"] != "http" or scope["method"] != "POST":

@@ -1,7 +1,9 @@
-"""The FastAPI application."""
+"""The FastAPI application, for `darkserve serve` and for other programs."""
 
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request
@@ -12,6 +14,9 @@ from darkserve.api import deepstack, document, kserve, native, pages
 from darkserve.api.admission import AdmissionMiddleware
 from darkserve.api.kserve_tensors import JSON_LENGTH
 from darkserve.api.middleware import RequestMiddleware
+from darkserve.errors import OptionError
+from darkserve.serve.embedded import run_embedded
+from darkserve.serve.engine.on_disk import find_models
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import Settings
@@ -27,6 +32,25 @@ _NOT_STARTED = (
     "darkserve's application has not been started. If it is mounted, give its lifespan to the parent: "
     "FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))"
 )
+_OF_THE_HOST_PROGRAM = ("host", "port", "workers", "engines", "log_format")
+
+
+def create_app(*model: str | os.PathLike[str], **flags: Any) -> FastAPI:
+    """The server as a FastAPI application, which runs in this process. With no `model`, it serves the built-in one.
+
+    `flags` are those of `darkserve serve`, as keywords: `half=True`, `max_body="8MB"`, `models="folder/"`. The key is
+    `api_key`, or else DARKSERVE_API_KEY. The models load when the application's lifespan starts.
+    """
+    for name in _OF_THE_HOST_PROGRAM:
+        if name in flags:
+            raise OptionError(f"create_app takes no {name}: the program that runs the application decides that")
+    if "model" in flags:
+        raise OptionError("create_app takes its models as positional arguments, or a folder of them as models=")
+    if "," in str(flags.get("device")):
+        raise OptionError("create_app runs in one process, so it takes one device")
+    settings = Settings.parse({**flags, "model": [os.fspath(path) for path in model], "workers": 0})
+    find_models(settings)  # a slip shows at once
+    return Application(settings, partial(run_embedded, settings))
 
 
 class Application(FastAPI):

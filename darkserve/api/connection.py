@@ -17,7 +17,17 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from darkserve.system.resources import descriptor_limit
 
 MAX_HEAD_BYTES = 1 << 16  # the address and the headers
+MAX_UNREAD_BYTES = 1 << 20  # of a body. uvicorn would pause reading several times within one photo.
 SPARE_DESCRIPTORS = 256  # for the engines' sockets, models' files, and a GPU's driver
+
+
+class _Chunks(list[bytes]):
+    """The part of a body that the application has not read. uvicorn's bytearray would copy a photo twice more."""
+
+    size = 0
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self)
 
 
 class _Flow(FlowControl):
@@ -120,9 +130,12 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         if self.cycle.response_complete:
             return
-        if self.cycle.body:
-            return super().on_body(body)
-        self.cycle.body = body  # type: ignore[assignment]  # uvicorn would copy it twice, and pause reading
+        chunks: Any = self.cycle.body or _Chunks()
+        chunks.append(body)
+        chunks.size += len(body)
+        if chunks.size > MAX_UNREAD_BYTES:
+            self.flow.pause_reading()
+        self.cycle.body = chunks
         self.cycle.message_event.set()
 
     def on_message_complete(self) -> None:
@@ -134,7 +147,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.close()
 
     def on_response_complete(self) -> None:
-        self._unanswered.popleft()
+        self._unanswered.popleft().body = bytearray()  # a refused body is not kept while the connection idles
         super().on_response_complete()
         if self._fault:
             self._report_fault()

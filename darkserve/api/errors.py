@@ -24,7 +24,6 @@ class Failure(NamedTuple):
     status: int
     code: str
     message: str
-    headers: Mapping[str, str] | None = None
 
 
 CODES: dict[type[Exception], tuple[int, str]] = {
@@ -67,18 +66,22 @@ def failure_of(error: Exception, request_id: str) -> Failure:
     for kind in type(error).__mro__:
         if kind in CODES:
             status, code = CODES[kind]
-            return Failure(status, code, printable(str(error)), _HEADERS.get(status))
+            return Failure(status, code, printable(str(error)))
     if isinstance(error, HTTPException):
         return _routing_failure(error)
     return Failure(500, "internal", f"The server failed. The cause is in its log, under the request id {request_id}")
 
 
+def headers_of(error: Exception, status: int) -> Mapping[str, str] | None:
+    return error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+
+
 def _routing_failure(error: HTTPException) -> Failure:
     status = HTTPStatus(error.status_code)
     if error.detail != status.phrase:  # it has a message of its own
-        return Failure(status.value, status.name.lower(), error.detail, error.headers)
+        return Failure(status.value, status.name.lower(), error.detail)
     if status == HTTPStatus.METHOD_NOT_ALLOWED:
-        return Failure(405, "method_not_allowed", "This route takes another method. See /docs", error.headers)
+        return Failure(405, "method_not_allowed", "This route takes another method. See /docs")
     return Failure(404, "not_found", "There is no such route. See /docs")
 
 

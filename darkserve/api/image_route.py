@@ -1,13 +1,12 @@
 """The routes that take an image, and the admitted request that each of them gets."""
 
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any, get_type_hints
 
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Request
 from fastapi.routing import APIRoute
 from pydantic import WithJsonSchema
-from starlette.types import Receive
+from starlette.types import Receive, Scope, Send
 
 from darkserve.api.upload import Upload
 from darkserve.errors import WrongTaskError
@@ -61,6 +60,12 @@ class ImageRoute(APIRoute):
 
     form_names_model = False
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        types = get_type_hints(self.endpoint)
+        self._readers = {name: kind.read for name, kind in types.items() if hasattr(kind, "read")}
+        self.app = self._serve
+
     def requested_model(self, upload: Upload) -> str | None:
         """None for the default model. It is asked before the body is read, and again after."""
         return upload.path_params.get("model")
@@ -68,15 +73,11 @@ class ImageRoute(APIRoute):
     def check_key(self, upload: Upload, key: str | None) -> None:
         """For a wire format whose clients may send the key in the body."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        types = get_type_hints(self.endpoint)
-        readers = {name: kind.read for name, kind in types.items() if hasattr(kind, "read")}
-
-        async def handler(request: Request) -> Response:
-            admitted = request.scope[ADMITTED_KEY]
-            schemas = {}
-            for name, read in readers.items():
-                schemas[name] = await read(admitted)
-            return await self.endpoint(admitted, **admitted.upload.path_params, **schemas)
-
-        return handler
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admitted: AdmittedRequest = scope[ADMITTED_KEY]
+        schemas = {}
+        for name, read in self._readers.items():
+            schemas[name] = await read(admitted)
+        response = await self.endpoint(admitted, **admitted.upload.path_params, **schemas)
+        admitted.lease.close()  # a client that is slow to read its reply must not keep its place
+        await response(scope, receive, send)

@@ -44,7 +44,7 @@ async def kserve_metadata() -> schemas.ServerMetadata:
 
 @router.get("/health/live", responses=_errors(503))
 async def kserve_live(worker: CurrentWorker) -> schemas.ServerLive:
-    worker.engines.check_live()
+    worker.check_live()
     return schemas.ServerLive(live=True)
 
 

@@ -4,7 +4,8 @@ import logging
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from pydantic import BaseModel
@@ -14,11 +15,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from darkserve.api import deepstack, kserve, native
 from darkserve.api.context import SCOPE_KEY, Context, Headers, context_of, key_matches
-from darkserve.api.errors import CODES, Failure, UnauthorizedError, failure_of
+from darkserve.api.errors import CODES, Failure, UnauthorizedError, failure_of, headers_of
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import HttpSettings
 
 log = logging.getLogger(__name__)
+access_log = logging.getLogger("darkserve.access")
 
 _PROBES = ("/healthz", "/readyz")
 _OPEN_PATHS = (*_PROBES, "/", "/docs", "/openapi.json")
@@ -134,7 +136,7 @@ def _request_id(headers: Headers) -> str:
     offered = headers.get(b"x-request-id")
     if offered and _PLAIN_ID.fullmatch(offered):
         return offered.decode()
-    return random.randbytes(8).hex()
+    return f"{random.getrandbits(64):016x}"
 
 
 def _log_access(scope: Scope, context: Context, status: int, code: str, seconds: float) -> None:
@@ -153,7 +155,7 @@ def _log_access(scope: Scope, context: Context, status: int, code: str, seconds:
         "client": client,
         "model": model,
     }
-    log.info("%s %s %s %s ms client=%s model=%s", method, path, outcome, ms, client or "-", model or "-", extra=fields)
+    access_log.info(f"{method} {path} {outcome} {ms} ms client={client or '-'} model={model or '-'}", extra=fields)
 
 
 def error_reply(path: str, error: Exception, request_id: str) -> tuple[Response, str]:
@@ -162,13 +164,18 @@ def error_reply(path: str, error: Exception, request_id: str) -> tuple[Response,
     if failure.status == 500:
         cause = None if type(error) in CODES else error
         log.error("%s failed: %s", path, failure.message, exc_info=cause, extra={"request_id": request_id})
-    body = _error_body(path, failure).model_dump_json()
-    return Response(body, failure.status, failure.headers, "application/json"), failure.code
+    body = _error_json(_error_schema(path), failure)
+    return Response(body, failure.status, headers_of(error, failure.status), "application/json"), failure.code
 
 
-def _error_body(path: str, failure: Failure) -> BaseModel:
+def _error_schema(path: str) -> Callable[[Failure], BaseModel]:
     if path.startswith(deepstack.PATHS):
-        return deepstack.error_body(failure)
+        return deepstack.error_body
     if path.startswith(kserve.PREFIX):
-        return kserve.error_body(failure)
-    return native.error_body(failure)
+        return kserve.error_body
+    return native.error_body
+
+
+@lru_cache(8)  # an overload repeats one error
+def _error_json(schema: Callable[[Failure], BaseModel], failure: Failure) -> bytes:
+    return schema(failure).model_dump_json().encode()

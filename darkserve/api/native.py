@@ -226,7 +226,7 @@ def _model_info(status: ModelStatus, device: str, default: str | None) -> schema
 @router.get("/healthz", responses=_errors(503))
 async def healthz(worker: CurrentWorker) -> schemas.Health:
     """200 unless only a restart from outside can help."""
-    worker.engines.check_live()
+    worker.check_live()
     return schemas.Health(status="ok")
 
 

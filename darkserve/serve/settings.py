@@ -77,7 +77,7 @@ class HttpSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, validate_default=True, defer_build=True)
 
-    api_key: str | None = Field(default_factory=api_key, repr=False)
+    api_key: str | None = Field(default_factory=api_key, min_length=1, repr=False)
     root_path: Annotated[str, AfterValidator(values.parse_root_path), _server("A proxy's path prefix.", "PATH")] = ""
     access_log: Annotated[bool, _server("Log each request.")] = True
 

@@ -7,6 +7,7 @@ from typing import Any
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 MOST_KEPT = 2 << 20
+LARGEST_ON_HEAP = 32 << 20  # the most that glibc allows
 
 _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -25,3 +26,13 @@ def free_large_blocks_at_once() -> None:
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         _libc.mallopt(M_MMAP_THRESHOLD, MOST_KEPT)
+
+
+def keep_freed_blocks() -> None:
+    """Keeps freed blocks for reuse, until `trim_heap`, as glibc does by itself once it has freed a very large one.
+
+    A worker's heap would otherwise shrink and grow with each few uploads, for a seventh of its CPU time at 1080p.
+    """
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_ON_HEAP)
+        _libc.mallopt(M_MMAP_THRESHOLD, LARGEST_ON_HEAP)

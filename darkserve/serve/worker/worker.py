@@ -11,13 +11,14 @@ from typing import Self
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
+from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc.messages import ModelStatus
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.metrics import Scrape
 from darkserve.serve.worker.engines import Engines
 from darkserve.serve.worker.gateway import Gateway
 from darkserve.serve.worker.lease import RequestLease, accounts
-from darkserve.system.heap import trim_heap
+from darkserve.system.heap import keep_freed_blocks, trim_heap
 from darkserve.system.resources import usable_cores
 from darkserve.system.version import VERSION
 
@@ -26,10 +27,17 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 2  # with no request for this long, a worker gives its free memory back to the system
 
 
+def exit_process() -> None:
+    """For a process that something else restarts."""
+    os._exit(1)
+
+
 class Worker:
-    def __init__(self, shared: SharedState, index: int) -> None:
+    def __init__(self, shared: SharedState, index: int, on_failure: Callable[[], object] = exit_process) -> None:
         self._shared = shared
         self._index = index
+        self._on_failure = on_failure
+        self._failed = False
         self._busy = asyncio.Event()
         self.settings = shared.settings
         self.metrics = shared.metrics["worker", index]
@@ -39,8 +47,10 @@ class Worker:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
+        if self.settings.workers:  # the process is its own
+            keep_freed_blocks()
         jobs = [self._trim_when_idle, *(engine.stay_connected for engine in self.engines.clients)]
-        tasks = [asyncio.create_task(_exit_on_failure(job)) for job in jobs]
+        tasks = [asyncio.create_task(self._run_vital(job)) for job in jobs]
         try:
             await self.engines.wait_for_status()
             yield self
@@ -48,6 +58,16 @@ class Worker:
             for task in tasks:
                 task.cancel()
             self.threads.shutdown(wait=False)
+
+    def fail(self) -> None:
+        """Says that only a restart of the process can help. Any thread may call it."""
+        self._failed = True
+        self._on_failure()
+
+    def check_live(self) -> None:
+        if self._failed:
+            raise NotReadyError("The server has failed, and its log says why. Restart its process")
+        self.engines.check_live()
 
     def lease(self) -> RequestLease:
         self._busy.set()
@@ -78,11 +98,9 @@ class Worker:
                 self._shared.arenas[self._index].trim()
             trim_heap()
 
-
-async def _exit_on_failure(job: Callable[[], Awaitable[None]]) -> None:
-    """The worker cannot serve without this task, so its failure ends the process, which is then restarted."""
-    try:
-        await job()
-    except Exception:
-        log.exception("A background task failed, so this process ends")
-        os._exit(1)
+    async def _run_vital(self, job: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await job()
+        except Exception:
+            log.exception("A background task that the worker cannot serve without has failed")
+            self.fail()
