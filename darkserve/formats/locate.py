@@ -200,7 +200,8 @@ def find_names(model: Path) -> Path | None:
     for candidate in files_in(model.parent, ".names"):
         if candidate.stem == model.stem:
             return candidate
-    if (data := _only(files_in(model.parent, ".data"))) and (mention := _names_mention(data)):
+    data = _only(list(filter(is_data_file, files_in(model.parent, ".data"))))  # ONNX weights have that ending too
+    if data and (mention := _names_mention(data)):
         if found := find_mentioned(mention, data):
             return found
         log.warning("%s: its names file %r is not found", data, mention)

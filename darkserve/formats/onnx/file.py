@@ -2,9 +2,11 @@
 
 import ast
 import hashlib
+import heapq
 import math
 import os
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +80,7 @@ def convert(model: onnx.ModelProto, folder: Path, digest: "hashlib._Hash") -> On
                 constants[node.outputs[0]] = value if form == "value" else np.array(value, _CONSTANT_TYPES[form])
         else:
             nodes.append(node)
-    _require_order(nodes, {"", *constants, *(value.name for value in inputs)})
+    nodes = _in_order(nodes, {"", *constants, *(value.name for value in inputs)})
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
     return OnnxFile(
         Program(nodes, constants, inputs[0].name if inputs else "", [value.name for value in graph.output], opset),
@@ -110,12 +112,26 @@ def _node(proto: onnx.NodeProto, tensors: "_Tensors") -> Node:
     return Node(str(op), tuple(proto.input), tuple(proto.output) or ("",), attributes, str(proto.name))
 
 
-def _require_order(nodes: list[Node], known: set[str]) -> None:
-    """Each value is made once, before it is read, as ONNX requires. So there is no cycle."""
-    for node in nodes:
-        if not known.issuperset(node.inputs) or known.intersection(filter(None, node.outputs)):
-            raise ModelError(f"{node} is out of order, so the file is damaged. Export it again.")
-        known.update(node.outputs)
+def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
+    """Each node after its inputs, and else as the file has them. Converters to fp16 leave their casts at the end."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.outputs if name}
+    sorter: TopologicalSorter[int] = TopologicalSorter()
+    for index, node in enumerate(nodes):
+        sources = set(node.inputs) - given
+        repeats = any(name in given or producers[name] != index for name in node.outputs if name)
+        if repeats or not sources <= producers.keys():
+            raise ModelError(f"{node} does not fit its inputs or outputs, so the file is damaged. Export it again.")
+        sorter.add(index, *map(producers.__getitem__, sources))
+    sorter.prepare()  # a cycle is a ValueError
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        first = heapq.heappop(ready)
+        ordered.append(nodes[first])
+        sorter.done(first)
+    return ordered
 
 
 class _Tensors:
