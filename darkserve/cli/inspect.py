@@ -6,6 +6,8 @@ from darkserve.formats.locate import locate_main_file
 from darkserve.formats.network import Network, dimensions
 from darkserve.system.terminal import printable
 
+_LONGEST_LICENSE = 500
+
 
 def _print_table(name: str, network: Network) -> None:
     from darkserve.cli.tables import print_table
@@ -42,12 +44,16 @@ def inspect(
     size: flags.Size = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Print a model's layers with their shapes and GFLOPs. Needs only the cfg."""
+    """Print a model's layers with their shapes and GFLOPs. A cfg needs no weights for this."""
     files = locate_main_file(model)
     name = files.name
-    network = read_outline(files, size=size).layout
+    outline = read_outline(files, size=size)
+    network = outline.layout
+    license = outline.stored.license
     if not as_json:
         _print_table(name, network)
+        if license:
+            print(f"Licence: {printable(license[:_LONGEST_LICENSE])}")
         return
     layers = [
         {
@@ -61,4 +67,6 @@ def inspect(
         for layer in network.layers
     ]
     summary = {"model": name, "input": network.graph.input_shape, "gflops": _gflops(network)}
+    if license:
+        summary["license"] = license
     print(json.dumps({**summary, "weights_bytes": network.weights_bytes, "layers": layers}))

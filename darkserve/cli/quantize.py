@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _ENOUGH_TO_SPARE = 24
 _MOST_UNSEEN = 64
-_DARKNET_SUFFIXES = (".cfg", ".weights", ".names", ".data", ".toml")  # discovery would take the file for one of these
+_OTHER_SUFFIXES = (".cfg", ".weights", ".names", ".data", ".toml", ".onnx")  # it would be taken for one of these
 
 
 def _parse_rule(text: str) -> Rule:
@@ -108,7 +108,7 @@ def quantize(
     fp16_layers = fp16_layers.strip().lower()
     if not calibrate and (checked_in == "int8" or fp16_layers != "auto"):
         raise OptionError("--precision int8 and --fp16-layers go with --calibrate DIR, a folder of typical images")
-    if output.suffix.lower() in _DARKNET_SUFFIXES:
+    if output.suffix.lower() in _OTHER_SUFFIXES:
         raise OptionError(f"-o takes the name of a new file, such as model.safetensors, not {output}")
     if calibrate and not calibrate.exists():
         raise OptionError(f"--calibrate: there is no folder {calibrate}")
@@ -158,5 +158,9 @@ def quantize(
             )
             int8 = Int8Report(int8_share(written), left, compared_in("int8"))
 
-    sizes = output.stat().st_size, source.stat().st_size, mean_bits(original, contents)
+    sizes = (
+        output.stat().st_size,
+        sum(path.stat().st_size for path in (source, *outline.stored.data_files)),
+        mean_bits(original, contents),
+    )
     print_report(Report(output, *sizes, len(images), len(unseen), exact.task, comparison, int8), as_json)

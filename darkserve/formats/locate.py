@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -155,6 +156,43 @@ def _settings_beside(path: Path) -> Settings:
         return settings
     log.warning("%s is not used for %s: %s. Give %s a folder of its own.", toml, path.name, why, path.name)
     return Settings()
+
+
+def models_in(folder: Path) -> list[Path]:
+    """The subfolders, packed files and ONNX files of a folder of models. It warns once of each other model's file."""
+    paths = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "__"))]
+    formats = {path: format_of(path) for path in paths if not path.is_dir()}
+    models = [path for path in paths if path.is_dir() or formats[path] == "packed"]
+    taken = {model_name(path): path for path in models}
+    for path, kind in formats.items():
+        if kind == "onnx":  # it may be another model's export, or have been packed
+            first = taken.setdefault(model_name(path), path)
+            if first == path:
+                models.append(path)
+            else:
+                _warn_once(f"{first} and {path} have the same name, so only one is served. Rename one of them.")
+        elif kind in ("checkpoint", "converted"):
+            _warn_once(f"{path.name} is not served: {unreadable(path)}")
+        elif path.suffix.lower() == ".cfg":
+            _warn_once(f"{path} is not served. Put it in a subfolder, with its weights and names.")
+    return sorted(models)
+
+
+def unreadable(path: Path) -> str:
+    """Why a checkpoint or a converted model cannot be run, and what to use."""
+    if format_of(path) == "checkpoint":
+        return (
+            f"{path} is a PyTorch file, which only its own code can run. Export it as ONNX, and give darkserve that "
+            f"file. With Ultralytics: yolo export model={path.name} format=onnx"
+        )
+    runtime = "TensorRT" if path.suffix.lower() in (".engine", ".trt", ".plan") else "another program"
+    return f"{path} was built for {runtime}. Give darkserve the ONNX file of the same model."
+
+
+@lru_cache(maxsize=4096)
+def _warn_once(message: str) -> None:
+    """A watched folder is listed twice a second."""
+    log.warning("%s", message)
 
 
 def files_in(folder: Path, suffix: str) -> list[Path]:

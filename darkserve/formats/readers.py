@@ -7,7 +7,7 @@ from pathlib import Path
 from darkserve.errors import ModelError
 from darkserve.formats.darknet.cfg import Cfg, read_cfg
 from darkserve.formats.darknet.network import read_darknet_weights
-from darkserve.formats.locate import Format, format_of, refuse_data_file
+from darkserve.formats.locate import Format, format_of, refuse_data_file, unreadable
 from darkserve.formats.network import Network, Weights
 from darkserve.formats.settings import Settings, stored_settings
 from darkserve.formats.spec import Definition, NetworkSpec
@@ -66,22 +66,14 @@ def _read_onnx(path: Path) -> StoredModel:
     )
 
 
-def _refuse_checkpoint(path: Path) -> StoredModel:
-    raise ModelError(
-        f"{path} is a PyTorch file, which only its own code can run. Export it as ONNX, and give darkserve that "
-        f"file. With Ultralytics: yolo export model={path.name} format=onnx"
-    )
-
-
-def _refuse_converted(path: Path) -> StoredModel:
-    runtime = "TensorRT" if path.suffix.lower() in (".engine", ".trt", ".plan") else "another program"
-    raise ModelError(f"{path} was built for {runtime}. Give darkserve the ONNX file of the same model.")
+def _refuse(path: Path) -> StoredModel:
+    raise ModelError(unreadable(path))
 
 
 _READERS: dict[Format, Callable[[Path], StoredModel]] = {
     "darknet": _read_darknet,
     "packed": _read_packed,
     "onnx": _read_onnx,
-    "checkpoint": _refuse_checkpoint,
-    "converted": _refuse_converted,
+    "checkpoint": _refuse,
+    "converted": _refuse,
 }

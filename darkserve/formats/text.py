@@ -16,7 +16,7 @@ _IMPOSTORS = {
         "is a web page (HTML), not the file that the page shows. Download it again from the raw or direct link"
     ),
     rb"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository",
-    rb"PK\x03\x04": "is a zip archive or a PyTorch checkpoint, not a Darknet file. Unpack or convert it first",
+    rb"PK\x03\x04": "is a zip archive or a PyTorch checkpoint. Unpack it, or export it as ONNX",
     rb"\xff\xfe|\xfe\xff": "is saved as UTF-16. Save it as UTF-8",
 }
 

@@ -86,7 +86,7 @@ class Settings(HttpSettings):
     """Sizes are in bytes and times in seconds. A field is given by its alias, if it has one."""
 
     models: tuple[str, ...] = Field((), alias="model")
-    models_folder: Annotated[Path | None, _model("Serve its subfolders and packed files.", "DIR")] = Field(
+    models_folder: Annotated[Path | None, _model("Serve its subfolders, ONNX files and packed files.", "DIR")] = Field(
         None, alias="models"
     )
     default_model: Annotated[str | None, _model("For requests that name none.", "NAME")] = None

@@ -22,7 +22,7 @@ from darkserve.graph.ops import Shape
 
 _MOST_CONSTANTS = 1 << 25  # values that depend only on shapes
 _LARGEST_VIEW = 1 << 26
-_MOST_INDICES = 1 << 30
+_MOST_INDICES = 1 << 29
 _LEAKS: dict[float, Activation] = {0.1: "leaky", 0.01: "relie"}
 
 
@@ -83,6 +83,10 @@ class Body:
     def _lower(self, call: Call) -> None:
         node = call.node
         first_new = len(self.layers.specs)
+        if node.op not in MOVES:  # it may compare all of their indices
+            for view in call.inputs:
+                if isinstance(view, View) and view.index is not None:
+                    self._indices.spend(node, view.index.size // 4)
         try:
             _require(node.op in _LOWERINGS)
             result = _LOWERINGS[node.op](self, call)

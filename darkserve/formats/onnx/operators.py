@@ -16,6 +16,7 @@ from darkserve.formats.onnx.program import Node, blaming, unsupported
 from darkserve.graph.activations import activate, logistic
 
 _MOST_NMS_PAIRS = 1 << 28
+_USUAL_FORMS = {"batch_dims": 0, "block_size": 0, "reduction": "none"}
 
 
 class Call:
@@ -128,20 +129,22 @@ def _top(call: Call) -> list[np.ndarray]:
     return [np.take_along_axis(call.x, best, axis), best]
 
 
-def _gather_elements(call: Call) -> np.ndarray:
+def _along_axis(call: Call) -> tuple[np.ndarray, ...]:
+    """NumPy's form of GatherElements' and ScatterElements' indices."""
     index = list(np.indices(call.inputs[1].shape, sparse=True))
     index[call.get("axis", 0)] = call.inputs[1]
-    return call.x[tuple(index)]
+    return tuple(index)
 
 
-def _by_rows(indices: np.ndarray) -> tuple[np.ndarray, ...]:
+def _by_rows(call: Call) -> tuple[np.ndarray, ...]:
     """NumPy's form of GatherND's and ScatterND's indices."""
-    return tuple(np.moveaxis(indices, -1, 0))
+    return tuple(np.moveaxis(call.inputs[1], -1, 0))
 
 
 def _scatter(call: Call) -> np.ndarray:
     result = call.x.copy()
-    result[_by_rows(call.inputs[1])] = call.inputs[2]
+    index = _by_rows(call) if call.node.op == "ScatterND" else _along_axis(call)
+    result[index] = call.inputs[2]
     return result
 
 
@@ -172,7 +175,7 @@ def _suppress(call: Call) -> np.ndarray:
         while len(left) and kept < limit:
             pairs += len(left) + 4096  # a step costs that much, however few boxes are left
             if pairs > _MOST_NMS_PAIRS:
-                raise _too_large(call.node)
+                raise too_large(call.node)
             rows.append((image, class_id, left[0]))
             kept += 1
             left = left[1:][~(_overlaps(boxes[image, left[0]], boxes[image, left[1:]]) > overlap)]
@@ -197,6 +200,8 @@ _UNARY: dict[str, Any] = {
     "Not": np.logical_not,
     "Neg": np.negative,
     "Abs": np.abs,
+    "Sign": np.sign,
+    "Round": np.rint,
     "Floor": np.floor,
     "Ceil": np.ceil,
     "Sqrt": np.sqrt,
@@ -265,8 +270,9 @@ _OPERATORS: dict[str, Callable[[Call], Any]] = {
     "ArgMax": lambda call: call.x.argmax(call.get("axis", 0), keepdims=bool(call.get("keepdims", 1))),
     "TopK": _top,
     "NonZero": lambda call: np.array(np.nonzero(call.x), np.int64),
-    "GatherElements": _gather_elements,
-    "GatherND": lambda call: call.x[_by_rows(call.inputs[1])],
+    "GatherElements": lambda call: call.x[_along_axis(call)],
+    "ScatterElements": _scatter,
+    "GatherND": lambda call: call.x[_by_rows(call)],
     "ScatterND": _scatter,
     "NonMaxSuppression": _suppress,
     "QuantizeLinear": _quantize,
@@ -307,7 +313,7 @@ def _cost(call: Call) -> float:
     return sum(value.size for value in given)
 
 
-def _too_large(node: Node) -> ModelError:
+def too_large(node: Node) -> ModelError:
     return ModelError(f"{node} would take more memory or time than any YOLO's does, so the file is not read.")
 
 
@@ -322,16 +328,17 @@ class Evaluator:
     def spend(self, node: Node, values: float) -> None:
         """Counts values that are made on a node's behalf."""
         if not values <= min(self._largest, self._left):
-            raise _too_large(node)
+            raise too_large(node)
         self._left -= int(values)
 
     def run(self, node: Node, inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        if node.op not in _OPERATORS or node.attributes.get("batch_dims") or node.attributes.get("block_size"):
+        other_form = any(node.attributes.get(name, usual) != usual for name, usual in _USUAL_FORMS.items())
+        if node.op not in _OPERATORS or other_form:
             raise unsupported(node)
         call = Call(node, inputs, self._opset)
         with blaming(node):
             if not _cost(call) <= self._largest:
-                raise _too_large(node)
+                raise too_large(node)
             result = _OPERATORS[node.op](call)
             results = [np.asarray(value) for value in (result if isinstance(result, list) else [result])]
             if len(results) != len(node.outputs):

@@ -23,7 +23,7 @@ from darkserve.formats.onnx.heads import Reading, by_map, readings, seeded_level
 from darkserve.formats.onnx.layers import Layers
 from darkserve.formats.onnx.program import MALFORMED
 from darkserve.formats.onnx.proof import Proof, as_rows, tables_of
-from darkserve.formats.onnx.refusals import refuse_other_models, unproven
+from darkserve.formats.onnx.refusals import refuse_other_models, refuse_own_preprocessing, unproven
 from darkserve.formats.onnx.simplify import EIGHT_BIT, simplify
 from darkserve.formats.onnx.tail import Tail
 from darkserve.formats.records import Arrays, refuse_unwritten
@@ -78,6 +78,7 @@ def read_onnx(path: Path) -> OnnxModel:
 def _read_network(file: OnnxFile, eight_bit: bool) -> tuple[Architecture, Arrays]:
     batch, input_shape = _input_of(file)
     program = simplify(file.program)
+    refuse_own_preprocessing(program)
     body = Body(program, input_shape, batch)
     tail = Tail(program, body)
     if len(tail.maps) == 1 and set(tail.maps[0].shape[2:]) <= {1}:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from darkserve.errors import ModelError
 from darkserve.formats.onnx.file import OnnxFile
 from darkserve.formats.onnx.heads import levels_of
+from darkserve.formats.onnx.program import Program
 from darkserve.formats.onnx.tail import CutMap
 from darkserve.formats.text import quoted
 
@@ -38,6 +39,11 @@ def refuse_other_models(file: OnnxFile) -> None:
         raise ModelError(
             "its input is not floats of the shape (batch, channels, height, width). Export it with no pre-processing."
         )
+
+
+def refuse_own_preprocessing(program: Program) -> None:
+    if any(node.op in ("Add", "Sub", "Mul", "Div") and program.input in node.inputs for node in program.nodes):
+        raise ModelError("it scales or shifts the image itself. Export it with no pre-processing.")
 
 
 def unproven(maps: Sequence[CutMap]) -> ModelError:

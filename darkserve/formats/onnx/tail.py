@@ -9,11 +9,13 @@ import numpy as np
 
 from darkserve.errors import ModelError
 from darkserve.formats.onnx.body import Body
-from darkserve.formats.onnx.operators import Evaluator
+from darkserve.formats.onnx.operators import Evaluator, too_large
 from darkserve.formats.onnx.program import Node, Program
 
 _MOST_CUT_VALUES = 1 << 27  # of the whole batch
+_MOST_NODES = 8192
 _SPARE_VALUES = 1 << 22
+_MOST_LIVE_BYTES = 2 << 30
 
 
 class CutMap(NamedTuple):
@@ -33,6 +35,8 @@ class Tail:
         self._program = program
         self.nodes = program.needed(known=body.convolved)
         self.maps = [CutMap(name, body.convolved[name], body.shapes[name]) for name in self._cut(body)]
+        if len(self.nodes) > _MOST_NODES:
+            raise ModelError(f"it has {len(self.nodes)} nodes after its convolutions, and the limit is {_MOST_NODES}.")
         self._size = sum(math.prod(each.shape) for each in self.maps)
         if self._size > _MOST_CUT_VALUES:
             raise ModelError("its batch and its heads are too large to check. Export it with a batch of 1.")
@@ -66,7 +70,7 @@ class Tail:
     def run(self, maps: Mapping[str, np.ndarray]) -> Iterator[tuple[np.ndarray, bool]]:
         """Each value in turn, and whether it is an output. Every image of the file's batch has the same `maps`."""
         program = self._program
-        evaluator = Evaluator(program.opset, 4 * self._size + _SPARE_VALUES, 16 * (self._size + _SPARE_VALUES))
+        evaluator = Evaluator(program.opset, 2 * self._size + _SPARE_VALUES, 16 * (self._size + _SPARE_VALUES))
         values = {each.name: np.broadcast_to(maps[each.name], each.shape) for each in self.maps}
         yield from ((value, name in program.outputs) for name, value in values.items())
         remaining = Counter(name for node in self.nodes for name in node.inputs)
@@ -78,3 +82,6 @@ class Tail:
             remaining.subtract(node.inputs)
             for name in [name for name in node.inputs + node.outputs if not remaining[name]]:
                 values.pop(name, None)
+            owners = (value if value.base is None else value.base for value in values.values())
+            if sum({id(owner): np.asarray(owner).nbytes for owner in owners}.values()) > _MOST_LIVE_BYTES:
+                raise too_large(node)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats.loader import HostModel, read_model, weights_file
-from darkserve.formats.locate import ModelFiles, format_of, locate_main_file, locate_model, model_name, with_other_files
+from darkserve.formats.locate import ModelFiles, locate_main_file, locate_model, model_name, models_in, with_other_files
 from darkserve.formats.settings import FILE_NAME
 from darkserve.serve.settings import Settings
 
@@ -117,10 +117,8 @@ def _stamp_of(paths: Iterable[Path | None]) -> Stamp:
 
 
 def in_folder(settings: Settings) -> list[ModelOnDisk]:
-    """One for each subfolder and packed file of --models."""
-    paths = sorted(settings.models_folder.iterdir()) if settings.models_folder else []
-    visible = [path for path in paths if not path.name.startswith((".", "__"))]
-    models = [path for path in visible if path.is_dir() or format_of(path) != "darknet"]
+    """One for each model of --models."""
+    models = models_in(settings.models_folder) if settings.models_folder else []
     return [ModelOnDisk(model_name(path), str(path), settings, required=False) for path in models]
 
 
@@ -133,7 +131,9 @@ def find_models(settings: Settings) -> list[ModelOnDisk]:
     models += in_folder(settings)
     names = [on_disk.name for on_disk in models]
     if not names and not settings.watch:
-        raise OptionError(f"{settings.models_folder} has no subfolders. To serve a model's own folder, drop --models")
+        raise OptionError(
+            f"{settings.models_folder} has no subfolder, ONNX file or packed file. For one model, drop --models"
+        )
     for name in {name for name in names if names.count(name) > 1}:
         raise OptionError(f"Two models are called {name}. Rename the folder or the cfg of one")
     if (settings.weights or settings.names or settings.class_map) and (len(names) > 1 or settings.models_folder):
