@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from darkserve.results import Result
 from darkserve.runtime.result_builder import ResultBuilder
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc import messages
@@ -18,9 +19,16 @@ RETRY_SECONDS = 1
 UNUSED_POLL_SECONDS = 0.02
 
 
+class Answer(NamedTuple):
+    result: Result
+    started: float  # time.monotonic(), as its first batch began
+    finished: float
+
+
 class _Pending(NamedTuple):
-    answer: asyncio.Future[tuple[Done, ResultBuilder]]
-    model: str
+    answer: asyncio.Future[Answer]
+    request: Submit
+    warnings: tuple[str, ...]
     lease: RequestLease
     fingerprint: Callable[[], int]
 
@@ -64,12 +72,12 @@ class EngineClient(asyncio.Protocol):
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def infer(
-        self, request: Submit, lease: RequestLease, fingerprint: Callable[[], int]
-    ) -> tuple[Done, ResultBuilder]:
-        """The request's rows, and what builds their result. It raises the request's error."""
+        self, request: Submit, warnings: tuple[str, ...], lease: RequestLease, fingerprint: Callable[[], int]
+    ) -> Answer:
+        """Raises the request's error. `warnings` are from its decoding, and go into its result."""
         answer = self._loop.create_future()
         lease.hold()
-        self.pending[request.id] = _Pending(answer, request.model, lease, fingerprint)
+        self.pending[request.id] = _Pending(answer, request, warnings, lease, fingerprint)
         self._send(request)
         try:
             return await answer
@@ -95,8 +103,7 @@ class EngineClient(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for message in self._unpacker.feed(data):
             if isinstance(message, list):
-                for done in message:
-                    self._finish(done)
+                self._finish(message)
             elif isinstance(message, ResultBuilder):
                 self._builders[message.model] = message
             else:
@@ -123,14 +130,25 @@ class EngineClient(asyncio.Protocol):
             progress = self._shared.arenas[self._worker].progress(pending.lease.offset)
             if progress:
                 self._shared.quarantine.note(pending.fingerprint(), progress)
-            self._finish(Done(number, NotReadyError(f"The engine on {self.status.device} failed, and is restarting")))
+            self._finish([Done(number, NotReadyError(f"The engine on {self.status.device} failed, and is restarting"))])
 
-    def _finish(self, done: Done) -> None:
-        pending = self.pending.pop(done.id)
-        pending.lease.release()
-        if pending.answer.cancelled():
+    def _finish(self, batch: list[Done]) -> None:
+        """Answers the requests of one batch. Their results are built together, which costs little more than one."""
+        answered = []
+        for done in batch:
+            pending = self.pending.pop(done.id)
+            pending.lease.release()
+            if pending.answer.cancelled():
+                continue
+            if isinstance(done.outcome, Exception):
+                pending.answer.set_exception(done.outcome)
+            else:
+                answered.append((pending, done, done.outcome))
+        if not answered:
             return
-        if isinstance(done.outcome, Exception):
-            pending.answer.set_exception(done.outcome)
-        else:
-            pending.answer.set_result((done, self._builders[pending.model]))
+        waiting, dones, rows = zip(*answered, strict=True)
+        sizes = [(pending.request.shape[1], pending.request.shape[0]) for pending in waiting]
+        builder = self._builders[waiting[0].request.model]
+        results = builder.build(rows, sizes, [pending.warnings for pending in waiting])
+        for pending, done, result in zip(waiting, dones, results, strict=True):
+            pending.answer.set_result(Answer(result, done.started, done.finished))

@@ -4,14 +4,12 @@ import itertools
 import time
 from concurrent.futures import Executor
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from darkserve.engines.engine import Pixels
 from darkserve.media.decode import for_device
-from darkserve.media.image import size_of
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.results import Result
-from darkserve.runtime.result_builder import Rows
 from darkserve.serve.errors import QuarantinedError
 from darkserve.serve.ipc.memory import Progress
 from darkserve.serve.ipc.messages import Submit, Version
@@ -51,14 +49,14 @@ class Gateway:
         decoded = time.monotonic()
         alone = last_crash == Progress.IN_BATCH
         request = Submit(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
-        done, builder = await self._engines.least_busy(name).infer(request, lease, fingerprint)
-        (result,) = builder.build([cast(Rows, done.outcome)], [size_of(pixels)], [tuple(warnings)])
+        engine = self._engines.least_busy(name)
+        result, started, finished = await engine.infer(request, tuple(warnings), lease, fingerprint)
 
         if last_crash:
             quarantine.acquit(fingerprint())
         if result.precision != version.precision and result.model_version == version.id:
             self._metrics.record("fp16_overflows", name)
-        seconds = {"decode": decoded - begun, "queue": done.started - decoded, "infer": done.finished - done.started}
+        seconds = {"decode": decoded - begun, "queue": started - decoded, "infer": finished - started}
         for stage, taken in seconds.items():
             self._metrics.record("stage_seconds", name, stage, value=taken)
         return Reply(result, pixels, {stage: round(1000 * taken, 3) for stage, taken in seconds.items()})
