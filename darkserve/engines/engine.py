@@ -1,11 +1,13 @@
 """The one protocol between a model and its back ends, and the plain data that crosses it."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from darkserve.errors import ImageError
 from darkserve.graph.graph import Graph
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -34,28 +36,55 @@ class Placement(NamedTuple):
     repeat_edges: bool = False
 
 
+class JpegComponent(NamedTuple):
+    across: int  # its blocks in an MCU
+    down: int
+    dc_table: int  # 0 or 1
+    ac_table: int
+    quantization: bytes  # 64 steps, in zigzag order
+
+
+@dataclass(frozen=True, eq=False)
+class JpegHeader:
+    """All that decoding a baseline scan needs. Files with equal headers mostly share one of these."""
+
+    width: int  # as stored
+    height: int
+    components: tuple[JpegComponent, ...]  # Y alone, or with Cb and Cr at its size or half of it
+    huffman_tables: tuple[bytes, ...]  # DC 0 and 1, then AC 0 and 1. Each has 16 counts, and then its symbols.
+    restart_interval: int  # in MCUs; 0 for none
+
+
 class Jpeg(NamedTuple):
-    """A whole baseline JPEG in place of its RGB pixels, for an engine that can decode it on its device."""
+    """A baseline JPEG in place of its RGB pixels, for an engine that can decode it on its device."""
 
     data: np.ndarray  # the file's bytes
     shape: tuple[int, ...]  # of its pixels, upright
     orientation: int  # EXIF's
+    header: JpegHeader
+    scan_start: int
     decode: Callable[[], np.ndarray]  # on the host, upright; it raises ImageError for a damaged file
 
-    def stored_size(self) -> tuple[int, int]:
-        """Height and width before the file's orientation is applied."""
-        height, width, _ = self.shape
-        return (width, height) if self.orientation > 4 else (height, width)
-
-    def upright_steps(self) -> tuple[int, int, int]:
+    def upright_steps(self, pitch: int) -> tuple[int, int, int]:
         """In bytes of the stored pixels: where the upright image starts, and the steps down and across it."""
-        (height, width), start = self.stored_size(), 0
-        down, across = 3 * width, 3
+        start = 0
+        down = pitch
+        across = 3
         if self.orientation in (3, 4, 6, 7):
-            start, down = start + (height - 1) * down, -down
+            start += (self.header.height - 1) * down
+            down = -down
         if self.orientation in (2, 3, 7, 8):
-            start, across = start + (width - 1) * across, -across
+            start += (self.header.width - 1) * across
+            across = -across
         return (start, across, down) if self.orientation > 4 else (start, down, across)
+
+
+class Bitmap(NamedTuple):
+    """RGB pixels that Pillow holds. It gives them quickest as it stores them, with a fourth byte to each."""
+
+    shape: tuple[int, ...]
+    copy_rows: Callable[[np.ndarray, int], None]  # fills (rows, 4 * width) bytes, from the row of that number on
+    decode: Callable[[], np.ndarray]
 
 
 class ColourMatrix(NamedTuple):
@@ -78,6 +107,8 @@ class Chroma(NamedTuple):
     address: int
     strides: tuple[int, ...]  # down, across, and from U to V
     matrix: ColourMatrix
+    left: int = 0  # where the pixels start in the frame, if they are a part of it
+    top: int = 0
 
 
 class DevicePixels(NamedTuple):
@@ -92,7 +123,41 @@ class DevicePixels(NamedTuple):
     chroma: Chroma | None = None
 
 
-Pixels = np.ndarray | Jpeg | DevicePixels  # an array is (H, W, the network's channels) uint8, with any strides
+class SharedImage:
+    """An image that several frames read, perhaps in several batches. It is decoded and uploaded once."""
+
+    def __init__(self, pixels: "Pixels") -> None:
+        self.pixels = pixels  # a GPU's engine replaces them by their copy there, which lives as long as this does
+        self.lock = threading.RLock()
+        self.error: ImageError | None = None  # so that a damaged file is not decoded again for each frame
+
+    def on_host(self) -> np.ndarray:
+        with self.lock:
+            if self.error:
+                raise self.error
+            try:
+                self.pixels = decoded(self.pixels)
+            except ImageError as error:
+                self.error = error
+                raise
+            return self.pixels
+
+
+class Crop(NamedTuple):
+    """A window on an image, wherever that lies."""
+
+    image: SharedImage
+    left: int
+    top: int
+    shape: tuple[int, ...]
+
+    def decode(self) -> np.ndarray:
+        height, width, _ = self.shape
+        return self.image.on_host()[self.top : self.top + height, self.left : self.left + width]
+
+
+# An array is (H, W, the network's channels) uint8, with any strides.
+Pixels = np.ndarray | Jpeg | Bitmap | DevicePixels | Crop
 
 
 def decoded(pixels: Pixels) -> np.ndarray:
@@ -185,7 +250,7 @@ class Engine(Protocol):
         """What the activations take on the device. The engines of one device share this memory."""
 
     def decodes_jpeg(self) -> bool:
-        """Whether a frame is better given as a `Jpeg`. Any engine takes one. The first call may take a while."""
+        """Whether a frame is better given as a `Jpeg`. Any engine takes one."""
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         """The graph's outputs for an (N, C, H, W) float32 input."""

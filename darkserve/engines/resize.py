@@ -1,5 +1,6 @@
 """Resizing on the host, which is the specification: bilinear, two taps on each axis however strong the reduction."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,12 @@ def _taps(source: int, resized: int, offset: int, length: int, repeat_edges: boo
     first = whole.astype(np.intp)
     share = (position - whole).astype(np.float32)
     return _Taps(covered, np.minimum([first, first + 1], source - 1), np.stack([1 - share, share]))
+
+
+@lru_cache(maxsize=64)
+def rows_read(source: int, resized: int, rule: str) -> np.ndarray:
+    """The two rows of an image that each of its resized rows reads, one pair after another."""
+    return _taps(source, resized, 0, resized, False, rule).sources.T.ravel()
 
 
 def _renumbered(taps: _Taps) -> _Taps:

@@ -15,8 +15,19 @@ from PIL import Image
 from darkserve.engines.engine import DevicePixels, Engine, Jpeg, Pixels, decoded
 from darkserve.errors import ImageError
 from darkserve.media import MAX_PIXELS
-from darkserve.media.image import Warn, array_pixels, check_size, header_size, image_pixels, size_of
-from darkserve.media.jpeg import device_layout, plain_jpeg_size
+from darkserve.media.image import (
+    Warn,
+    array_pixels,
+    as_bitmap,
+    check_size,
+    header_size,
+    image_pixels,
+    orientation_of,
+    size_of,
+    unread_jpeg,
+)
+from darkserve.media.jpeg import device_segments, plain_jpeg_size
+from darkserve.media.jpeg_header import Segments, split_header
 from darkserve.media.video.addresses import looks_like_address
 from darkserve.redaction import redact_address
 
@@ -81,7 +92,7 @@ def decode(
     if isinstance(source, str | os.PathLike):
         return _decode_path(source, channels, max_pixels, engine, warn)
     if isinstance(source, Image.Image):
-        return image_pixels(source, channels, max_pixels, warn)
+        return _decode_pil(source, channels, max_pixels, engine, warn)
     if isinstance(source, np.ndarray):
         return array_pixels(source, channels, max_pixels, bgr)
     if isinstance(source, DevicePixels):
@@ -102,13 +113,22 @@ def _warn(source: object, warnings: list[str] | None, text: str) -> None:
 
 def for_device(data: bytes, max_pixels: int) -> Jpeg | None:
     """The file as it is, if a GPU may decode it. This first step of `decode` is quick enough for an event loop."""
-    layout = device_layout(data, max_pixels)
-    return checked_jpeg(np.frombuffer(data, np.uint8), *layout) if layout else None
+    found = device_segments(data, max_pixels)
+    return _jpeg(np.frombuffer(data, np.uint8), *found) if found else None
 
 
-def checked_jpeg(data: np.ndarray, shape: tuple[int, ...], orientation: int) -> Jpeg:
-    """What `for_device` gave, from its parts."""
-    return Jpeg(data, shape, orientation, partial(_decode_array, data))
+def checked_jpeg(data: np.ndarray, orientation: int) -> Jpeg:
+    """What `for_device` gave in another process, from its parts."""
+    segments = split_header(data.data)
+    assert segments
+    return _jpeg(data, segments, orientation)
+
+
+def _jpeg(data: np.ndarray, segments: Segments, orientation: int) -> Jpeg:
+    header = segments.baseline
+    assert header
+    shape = (header.width, header.height, 3) if orientation > 4 else (header.height, header.width, 3)
+    return Jpeg(data, shape, orientation, header, segments.scan_start, partial(_decode_array, data))
 
 
 def _decode_array(file: np.ndarray) -> np.ndarray:
@@ -136,6 +156,16 @@ def _decode_path(
         raise ImageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     except ImageError as error:
         raise type(error)(naming(path, error)) from error
+
+
+def _decode_pil(image: Image.Image, channels: int, max_pixels: int, engine: Engine | None, warn: Warn) -> Pixels:
+    if channels == 3 and engine and engine.gpu_index is not None:
+        check_size(image.size, max_pixels)
+        data = unread_jpeg(image)
+        pixels = for_device(data, max_pixels) if data else as_bitmap(image)
+        if pixels and getattr(pixels, "orientation", 1) == orientation_of(image):  # the caller may have changed it
+            return pixels
+    return image_pixels(image, channels, max_pixels, warn)
 
 
 def _decode_bytes(

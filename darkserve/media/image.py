@@ -1,14 +1,14 @@
 """The general decoder, Pillow: any file, PIL image or array becomes upright 8-bit pixels."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from darkserve.engines.engine import Pixels
+from darkserve.engines.engine import Bitmap, Pixels
 from darkserve.errors import DarkserveError, ImageError, ImageTooLargeError
 from darkserve.media.alpha import on_white
 from darkserve.media.depth import eight_bits
@@ -94,12 +94,11 @@ def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int,
     image = source if isinstance(source, Image.Image) else _open(source, max_pixels)
     check_size(image.size, max_pixels)
     try:
-        file = getattr(image, "fp", None) if getattr(image, "tile", None) and not image.tell() else None  # if unread
+        file = _unread_file(image)
         if not isinstance(source, Image.Image) and is_zero_filled(image, source):
             raise ImageError("The image is cut off or damaged: a part of its data is zeros")
-        if file and _is_full_jpeg(image) and not ImageFile.LOAD_TRUNCATED_IMAGES:
-            file.seek(0)
-            data = file.read()
+        data = unread_jpeg(image)
+        if data:
             pixels = decode_whole(data, max_pixels)
             if image is not source and has_more_frames(data):
                 warn(_FIRST_ONLY)
@@ -122,9 +121,38 @@ def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int,
     return pixels
 
 
-def _is_full_jpeg(image: Image.Image) -> bool:
-    """A caller's `draft` asks Pillow for a smaller picture."""
-    return isinstance(image, JpegImageFile) and not image.decoderconfig
+def _unread_file(image: Image.Image) -> BinaryIO | None:
+    return getattr(image, "fp", None) if getattr(image, "tile", None) and not image.tell() else None
+
+
+def unread_jpeg(image: Image.Image) -> bytes | None:
+    """The file of a JPEG that Pillow has only opened, unless the caller has asked for a draft or a truncated image."""
+    if not isinstance(image, JpegImageFile) or image.decoderconfig or ImageFile.LOAD_TRUNCATED_IMAGES:
+        return None
+    file = _unread_file(image)
+    if not file:
+        return None
+    try:
+        file.seek(0)
+        return file.read()
+    except (OSError, ValueError) as error:
+        raise _damaged(error) from error
+
+
+def as_bitmap(image: Image.Image) -> Bitmap | None:
+    """For an image whose pixels are in memory as plain RGB."""
+    if image.mode != "RGB" or image.has_transparency_data or getattr(image, "tile", None):
+        return None
+    try:
+        image.load()
+    except ValueError:  # it is closed, which the general decoder reports
+        return None
+    return Bitmap((image.height, image.width, 3), partial(_copy_rows, image), partial(np.asarray, image))
+
+
+def _copy_rows(image: Image.Image, target: np.ndarray, first: int) -> None:
+    rows = Image.frombuffer("RGBX", (image.width, len(target)), target, "raw", "RGBX", 0, 1)
+    rows.im.paste(image.im, (0, -first, image.width, image.height - first))  # `Image.paste` would copy both first
 
 
 def _has_more_pictures(image: Image.Image) -> bool:
@@ -140,12 +168,18 @@ def _has_more_pictures(image: Image.Image) -> bool:
     return True
 
 
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number, from 1 to 8."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(orientation) if orientation in _UPRIGHT else 1
+    except Exception:  # unreadable tags do not spoil the picture
+        return 1
+
+
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:
     # Not ImageOps.exif_transpose: it writes the tags back, which fails on the odd ones that some cameras save.
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # unreadable tags do not spoil the picture
-        return None
+    return _UPRIGHT.get(orientation_of(image))
 
 
 def _converted(image: Image.Image, channels: int, zero_alpha_is_padding: bool) -> Image.Image:

@@ -7,10 +7,9 @@ another build one module of each file. With `--quick`, every card does.
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from darkserve.engines.cuda import nvrtc
+from darkserve.engines.cuda import jpeg, nvrtc
 from darkserve.engines.cuda.arch import arch_spec
 from darkserve.engines.cuda.convolutions import variants
-from darkserve.engines.cuda.launch import Module
 from darkserve.engines.cuda.pre_post import pre_post_launches
 from darkserve.engines.cuda.schedule import make_plans, plan_launches
 from darkserve.graph.dtype import DType
@@ -39,7 +38,7 @@ def modules(capability, dtype):
         launches = every_launch(make_plans(QUANTIZED["thin, residual"]())[dtype], context)
         found |= dict.fromkeys({launch.function: launch.module for _, launch in launches}.values())
     found |= dict.fromkeys([context.module("weights"), context.module("pooling", INT8=half)])
-    found[Module("jpeg_check", (("HALF", False), ("CHECK_THREADS", 512)))] = None
+    found[jpeg.MODULE] = None
     net = cases.Net(3, 1, 1)
     graph = net.finish(net.conv(0, 6), detector=Detector((GridHead(1, 1, 1),)))
     for yuv in False, True:

@@ -10,7 +10,7 @@ import pytest
 import darkserve
 from darkserve.engines.cuda import open_engine
 from darkserve.engines.cuda.arch import SPECS
-from darkserve.engines.engine import Frame, Jpeg, Placement, Selection
+from darkserve.engines.engine import Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.errors import DarkserveError, DeviceError, DeviceMemoryError, ImageError, ModelError, OptionError
 from darkserve.graph import ops
@@ -19,7 +19,6 @@ from darkserve.graph.int8 import as_int8, calibrated_by_peaks
 from tests import networks
 from tests.cuda.convolutions import CONVOLUTIONS
 from tests.cuda.mock.card import CudaError
-from tests.cuda.mock.nvjpeg import Nvjpeg
 from tests.graph import cases
 
 PASCAL, T4, AMPERE = ("NVIDIA GeForce GTX 1080", 61), ("Tesla T4", 75), ("NVIDIA GeForce RTX 3060", 86)
@@ -215,70 +214,11 @@ def test_a_grid_head_reaches_the_card(mock_card):
     np.testing.assert_allclose(got.boxes, want.boxes)
 
 
-@pytest.mark.parametrize("jpeg_unit", [True, False])
-def test_jpegs_that_the_card_does_not_take_are_decoded_on_the_host(jpeg_unit, mock_card, detector_cfg):
-    mock_card(jpeg_unit=jpeg_unit)
-    engine, on_host = darkserve.load(detector_cfg)._runner.engine, []
-    assert engine.decodes_jpeg() == jpeg_unit
-    upright = networks.scene(size=(128, 64))
-
-    def frame(name, stored, orientation=1, cut=None, **settings):
-        def decode():
-            on_host.append(name)
-            if cut:
-                raise ImageError("truncated")
-            return upright
-
-        data = np.frombuffer(networks.encoded(np.ascontiguousarray(stored), "JPEG", **settings)[:cut], np.uint8)
-        return Frame(Jpeg(data, upright.shape, orientation, decode), Placement(64, 64))
-
-    frames = [
-        frame("plain", upright),
-        Frame(upright, Placement(64, 64)),
-        frame("progressive", upright, progressive=True),
-        frame("turned", np.rot90(upright), 6),
-        frame("upside down", upright[::-1, ::-1], 3),
-    ]
-    for found in engine.detect(frames, [Selection()] * len(frames)):
-        np.testing.assert_allclose(found.boxes, [[0.375, 0.625, 0.25, 0.25]], atol=1e-6)
-    assert on_host == (["progressive"] if jpeg_unit else ["plain", "progressive", "turned", "upside down"])
-    with pytest.raises(ImageError):
-        engine.detect([frame("cut", upright, cut=-20)], [Selection()])
-
-
-def test_only_a_jpeg_that_no_check_can_hold_goes_to_the_host_for_its_length(mock_card, detector_cfg):
-    mock_card(jpeg_unit=True)
-    engine, on_host = darkserve.load(detector_cfg)._runner.engine, []
-    pixels = networks.scene(size=(128, 64))
-
-    def frame(megabytes):
-        data = np.frombuffer(networks.encoded(pixels, "JPEG") + bytes(megabytes << 20) + b"\xff\xd9", np.uint8)
-        return Frame(Jpeg(data, pixels.shape, 1, lambda: on_host.append(megabytes) or pixels), Placement(64, 64))
-
-    found = engine.detect([*map(frame, [7, 7, 7, 17, 0])], [Selection()] * 5)
-    np.testing.assert_allclose([each.boxes for each in found], [[[0.375, 0.625, 0.25, 0.25]]] * 5, atol=1e-6)
-    assert on_host == [17]
-
-
 def test_a_placement_past_32_bits_is_refused(mock_card, detector_cfg):
     mock_card()
     engine, line = darkserve.load(detector_cfg)._runner.engine, np.zeros((1, 9, 3), np.uint8)
     with pytest.raises(ImageError, match="too long"):
         engine.detect([Frame(line, Placement(1 << 31, 64))], [Selection()])
-
-
-def test_any_failure_of_the_jpeg_decoder_means_the_cpu(mock_card, detector_cfg, monkeypatch, caplog):
-    mock_card(jpeg_unit=True)
-    monkeypatch.delattr(Nvjpeg, "nvjpegDecodeBatched")
-    assert not darkserve.load(detector_cfg)._runner.engine.decodes_jpeg()
-    assert "JPEGs are decoded on the CPU" in caplog.text
-
-
-def test_a_jpeg_decoder_that_gives_other_colours_is_not_used(mock_card, detector_cfg, monkeypatch, caplog):
-    mock_card(jpeg_unit=True)
-    monkeypatch.setattr(Nvjpeg, "error", 2)
-    assert not darkserve.load(detector_cfg)._runner.engine.decodes_jpeg()
-    assert "gives other pixels" in caplog.text
 
 
 def test_a_failed_device_is_not_taken_for_a_full_one(mock_card):

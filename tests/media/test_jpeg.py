@@ -21,7 +21,7 @@ def with_orientation(orientation):
 def test_the_steps_turn_the_stored_pixels_upright(orientation):
     data = with_orientation(orientation)
     jpeg, stored = for_device(data, 10**8), decode(with_orientation(1))
-    start, down, across = jpeg.upright_steps()
+    start, down, across = jpeg.upright_steps(3 * 40)
     y, x, channel = np.indices(jpeg.shape)
     np.testing.assert_array_equal(stored.ravel()[start + y * down + x * across + channel], decode(data))
     np.testing.assert_array_equal(jpeg.decode(), decode(data))
@@ -58,7 +58,6 @@ def test_other_files_are_not_left_for_the_device():
     assert not for_device(networks.encoded(PIXELS, "JPEG", progressive=True), 10**8)
     assert not for_device(networks.encoded(Image.fromarray(PIXELS).convert("CMYK"), "JPEG"), 10**8)
     assert not for_device(networks.encoded(PIXELS), 10**8)
-    assert not for_device(networks.encoded(PIXELS[:, :3], "JPEG"), 10**8)
     assert not for_device(networks.encoded(PIXELS, "JPEG"), 24 * 40 - 1)
 
 

@@ -89,7 +89,7 @@ class Packed(Structure):
 class Chroma(Structure):
     _fields_ = (
         ("data", Pointer),
-        *_fields(c_int, "line_step pixel_step v_step"),
+        *_fields(c_int, "line_step pixel_step v_step left top"),
         *_fields(c_int, "black y red_v green_u green_v blue_u"),
     )
 
@@ -97,7 +97,7 @@ class Chroma(Structure):
 class Job(Structure):
     _fields_ = (
         *_fields(Pointer, "input allowed summary"),
-        *_fields(c_int, "width height line_step pixel_step channel_step"),
+        *_fields(c_int, "width height line_step pixel_step channel_step paired_lines"),
         *_fields(c_int, "placed_width placed_height left top repeat_edges"),
         *_fields(c_float, "threshold nms hier_thresh"),
         *_fields(c_int, "agnostic best_class max_detections"),

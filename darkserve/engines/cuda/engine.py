@@ -2,39 +2,56 @@
 
 import logging
 import statistics
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from darkserve.engines.cuda import driver, staging
 from darkserve.engines.cuda.network import Network, Request, bucket
 from darkserve.engines.cuda.pre_post import Header, Purpose
+from darkserve.engines.cuda.resident import crop_on_device
 from darkserve.engines.cuda.schedule import step_bytes, step_flops
 from darkserve.engines.cuda.staging import StagedBatch, Task
 from darkserve.engines.cuda.tuning import time_launches
-from darkserve.engines.cuda.workspace import SLOTS, Slot, Workspace
+from darkserve.engines.cuda.uploads import upload_of
+from darkserve.engines.cuda.workspace import SLOTS, STAGING_BYTES, Slot, Workspace
 from darkserve.engines.engine import (
     NOT_FINITE,
     Boxes,
+    Crop,
     DevicePixels,
     Frame,
+    Jpeg,
     KernelTime,
+    Placement,
     Precision,
     Scores,
     Selection,
     decoded,
 )
-from darkserve.errors import DarkserveError, ModelError
+from darkserve.engines.resize import rows_read
+from darkserve.errors import DarkserveError, DeviceMemoryError, ModelError
 from darkserve.graph.dtype import DType
 from darkserve.graph.graph import Graph
 
 log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
-Reader = Callable[[Sequence[np.ndarray], Precision], list[Answer]]  # of a batch's results
 LARGEST_UNWARMED_BATCH = 32
+_NO_BOXES = Selection(max_detections=0)
+_NOWHERE = Placement(0, 0)
+
+
+class _Work(NamedTuple, Generic[Answer]):
+    """What a call asks of each of its batches."""
+
+    purpose: Purpose
+    words: int  # that come back for each image
+    read: Callable[[np.ndarray, Precision], list[Answer]]
 
 
 class CudaEngine:
@@ -75,42 +92,91 @@ class CudaEngine:
         return self._loaded.workspace.size if self._loaded else 0
 
     def decodes_jpeg(self) -> bool:
-        return bool(self.network.workspace.jpeg_decoders.result())
+        return True
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         shapes = self.network.graph.output_shapes
-        tasks = self._plane_tasks(x)
-        rows = [row.values for row in self._answer("forward", tasks, partial(_read_scores, tasks[0].result_words))]
-        parts = np.split(np.array(rows), np.cumsum([shape.size for shape in shapes[:-1]]), axis=1)
+        sizes = [shape.size for shape in shapes]
+        with self._gpu.current():
+            scores = self._answer(_Work("forward", sum(sizes), partial(_read_scores, sum(sizes))), _plane_tasks(x))
+        rows = np.array([each.values for each in scores]) if len(scores) > 1 else scores[0].values[None]
+        parts = np.split(rows, np.cumsum(sizes[:-1]), axis=1)
         return [np.ascontiguousarray(part).reshape(-1, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def detect(self, frames: Sequence[Frame], selections: Sequence[Selection]) -> list[Boxes]:
-        tasks = [Task.detection(*pair) for pair in zip(map(self._within_reach, frames), selections, strict=True)]
-        return self._answer("detect", tasks, staging.read_boxes)
+        if not frames:
+            return []
+        work = _Work("detect", staging.box_words(selections), staging.read_boxes)
+        with self._gpu.current():
+            return self._answer(work, [self._task(*pair) for pair in zip(frames, selections, strict=True)])
 
     def classify(self, frames: Sequence[Frame]) -> list[Scores]:
         size = self.network.graph.output_shapes[-1].size
-        tasks = [Task.of(pixels, size, placement) for pixels, placement in map(self._within_reach, frames)]
-        return self._answer("classify", tasks, partial(_read_scores, size))
-
-    def _within_reach(self, frame: Frame) -> Frame:
-        elsewhere = isinstance(frame.pixels, DevicePixels) and frame.pixels.device != self._gpu.index
-        return frame._replace(pixels=decoded(frame.pixels)) if elsewhere else frame
-
-    def _plane_tasks(self, x: np.ndarray) -> list[Task]:
-        words = sum(shape.size for shape in self.network.graph.output_shapes)
-        return [Task.of(image, words) for image in x.astype(np.float32, copy=False)]
-
-    def _answer(self, purpose: Purpose, tasks: Sequence[Task], read: Reader[Answer]) -> list[Answer]:
-        network, most = self.network, self._warm_batch or LARGEST_UNWARMED_BATCH
-        answers: list[Answer] = []
+        work = _Work("classify", size, partial(_read_scores, size))
         with self._gpu.current():
-            while batch := tasks[len(answers) : len(answers) + most]:
-                with network.workspace.slot() as slot:
-                    if purpose != "forward":
-                        batch = staging.fit(batch, slot, network.workspace.staging_limit)
-                    answers += _answer_batch(network, purpose, slot, batch, read)
+            return self._answer(work, [self._task(frame, _NO_BOXES) for frame in frames])
+
+    def _task(self, frame: Frame, selection: Selection) -> Task:
+        pixels, placement = frame
+        if isinstance(pixels, Crop):
+            pixels = crop_on_device(self.network.workspace, pixels)
+        if isinstance(pixels, DevicePixels) and pixels.device != self.gpu_index:
+            pixels = decoded(pixels)
+        if isinstance(pixels, DevicePixels | Jpeg):
+            return Task(pixels, pixels.shape, placement, selection)
+        height = pixels.shape[0]
+        rule = self.network.graph.preprocessing.resize
+        rows = rows_read(height, placement.height, rule) if 2 * placement.height < height else None
+        return Task(upload_of(pixels, rows), pixels.shape, placement, selection)
+
+    def _on_host(self, task: Task) -> Task:
+        """For a JPEG that the device cannot decode."""
+        assert isinstance(task.source, Jpeg)
+        return self._task(Frame(task.source.decode(), task.placement), task.selection)
+
+    def _answer(self, work: _Work[Answer], tasks: list[Task]) -> list[Answer]:
+        network = self.network
+        most = self._warm_batch or LARGEST_UNWARMED_BATCH
+        answers: list[Answer] = []
+        while len(answers) < len(tasks):
+            batch = tasks[len(answers) : len(answers) + most]
+            with network.workspace.slot() as slot:
+                if work.purpose != "forward":
+                    batch = self._fit(batch, slot)
+                answers += self._answer_batch(network, work, slot, batch)
         return answers
+
+    def _fit(self, tasks: list[Task], slot: Slot) -> list[Task]:
+        """The first tasks, at least one, that the slot holds once it has grown as far as it may."""
+        ends = list(accumulate(map(staging.staged_bytes, tasks)))
+        count = bisect_right(ends, self.network.workspace.staging_limit)
+        if count and ends[count - 1] > STAGING_BYTES:
+            try:
+                with driver.our_errors():
+                    slot.reserve_device(ends[count - 1])
+            except DeviceMemoryError:
+                count = bisect_right(ends, slot.staged.size if slot.staged else STAGING_BYTES)
+        if not count and isinstance(tasks[0].source, Jpeg):
+            return [self._on_host(tasks[0])]  # of which only the rows that are read need room
+        return tasks[: max(1, count)]
+
+    def _answer_batch(self, network: Network, work: _Work[Answer], slot: Slot, batch: list[Task]) -> list[Answer]:
+        """An image that overflows fp16 runs again, alone, in fp32."""
+        staged = _run(network, work, network.dtype, slot, batch)
+        if undecoded := staged.undecoded():
+            batch = [self._on_host(task) if k in undecoded else task for k, task in enumerate(batch)]
+            staged = _run(network, work, network.dtype, slot, batch)
+        results = staged.results()
+        if network.dtype is DType.FP32:
+            return _finite(work, results)
+        found = work.read(results, network.precision)
+        again = staging.overflowed(results)
+        if again:
+            log.warning("fp16 overflowed on %d of %d images; running them in fp32", len(again), len(batch))
+        for k in again:
+            staged = _run(network.for_overflow(), work, DType.FP32, slot, batch[k : k + 1])
+            (found[k],) = _finite(work, staged.results())
+        return found
 
     def warm(self, max_batch: int) -> None:
         with self._gpu.current():
@@ -129,7 +195,8 @@ class CudaEngine:
         network = self.network
         request = Request(None, network.dtype, bucket(len(x)))
         network.tune([request.batch])
-        _run(network, "forward", network.dtype, Slot(), self._plane_tasks(x))
+        words = sum(shape.size for shape in network.graph.output_shapes)
+        _run(network, _Work("forward", words, partial(_read_scores, words)), network.dtype, Slot(), _plane_tasks(x))
         return request
 
     def time_forward(self, x: np.ndarray) -> float:
@@ -169,51 +236,36 @@ class CudaEngine:
                 network.workspace.release(network)
 
 
-def _read_scores(count: int, results: Sequence[np.ndarray], precision: Precision) -> list[Scores]:
-    return [Scores(staging.read_floats(result, count), precision) for result in results]
+def _plane_tasks(x: np.ndarray) -> list[Task]:
+    planes = np.ascontiguousarray(x, np.float32).view(np.uint8)
+    return [Task(upload_of(image), image.shape, _NOWHERE, _NO_BOXES) for image in planes]
 
 
-def _answer_batch(
-    network: Network,
-    purpose: Purpose,
-    slot: Slot,
-    batch: Sequence[Task],
-    read: Reader[Answer],
-) -> list[Answer]:
-    """An image that overflows fp16 runs again, alone, in fp32."""
-
-    def checked(results: list[np.ndarray]) -> list[Answer]:
-        if any(map(staging.overflowed, results)):
-            raise ModelError(NOT_FINITE)
-        return read(results, "fp32")
-
-    results = _run(network, purpose, network.dtype, slot, batch)
-    if network.dtype is DType.FP32:
-        return checked(results)
-    found = read(results, network.precision)
-    if again := [k for k, result in enumerate(results) if staging.overflowed(result)]:
-        log.warning("fp16 overflowed on %d of %d images; running them in fp32", len(again), len(batch))
-    for k in again:
-        (found[k],) = checked(_run(network.for_overflow(), purpose, DType.FP32, slot, batch[k : k + 1]))
-    return found
+def _read_scores(count: int, results: np.ndarray, precision: Precision) -> list[Scores]:
+    return [Scores(values, precision) for values in staging.read_floats(results, count)]
 
 
-def _run(network: Network, purpose: Purpose, dtype: DType, slot: Slot, tasks: Sequence[Task]) -> list[np.ndarray]:
+def _finite(work: _Work[Answer], results: np.ndarray) -> list[Answer]:
+    """Of a run in fp32."""
+    if staging.overflowed(results):
+        raise ModelError(NOT_FINITE)
+    return work.read(results, "fp32")
+
+
+def _run(network: Network, work: _Work[Any], dtype: DType, slot: Slot, tasks: Sequence[Task]) -> StagedBatch:
     """Holds the lock only to put the work on the stream, so that the next call can queue behind it."""
-    workspace, batch = network.workspace, bucket(len(tasks))
-    staged = StagedBatch(workspace, slot, tasks, batch)
-    request = Request(purpose, dtype, batch, staged.yuv)
-    if not staged.refused:
-        network.compile(request)
-        with workspace.lock:
-            graph, header = network.cuda_graph(request), Header(workspace.header, request.batch)
+    workspace = network.workspace
+    batch = bucket(len(tasks))
+    staged = StagedBatch(workspace, slot, tasks, batch, work.words)
+    request = Request(work.purpose, dtype, batch, staged.yuv)
+    network.compile(request)
+    with workspace.lock:
+        graph = network.cuda_graph(request)
+        header = Header(workspace.header, batch)
+        driver.copy(header.address, staged.header.address, header.size, workspace.stream)
+        if staged.waits:
             workspace.stream.wait_event(slot.arrived)
-            driver.copy(header.address, staged.header, header.size, workspace.stream)
-            graph.launch(workspace.stream)
-            slot.done.record(workspace.stream)
-    for_host = {*staged.refused, *staged.doubtful()}
-    (slot.arrived if staged.refused else slot.done).synchronize()
-    if for_host:
-        tasks = [task._replace(data=decoded(task.data)) if k in for_host else task for k, task in enumerate(tasks)]
-        return _run(network, purpose, dtype, slot, tasks)
-    return staged.results()
+        graph.launch(workspace.stream)
+        slot.done.record(workspace.stream)
+    slot.done.synchronize()
+    return staged

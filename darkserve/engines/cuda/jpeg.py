@@ -1,74 +1,112 @@
-"""Decoding JPEGs on the card's JPEG unit, into memory that the resize kernel reads."""
+"""The host's side of the JPEG decoder in kernels/jpeg.cu: describing a batch of files to it, and starting it."""
 
-import io
-import logging
-from collections.abc import Sequence
-from itertools import compress
+import struct
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
+from darkserve.engines.cuda.arguments import Pointer
+from darkserve.engines.cuda.launch import Launch, Module, Node, blocks
+from darkserve.engines.engine import Jpeg, JpegComponent, JpegHeader
+from darkserve.graph.fused import round_up
 
-from darkserve.engines.cuda import driver, nvjpeg
-from darkserve.engines.cuda.driver import Buffer, Gpu, Stream
-from darkserve.engines.cuda.jpeg_check import JpegChecker
-from darkserve.engines.engine import Jpeg
+THREADS = 256
+BLOCK_THREADS = 128
+WARM_UP = 32  # chunks of 512 bits. A 4:2:0 photo is nearly always in step after so many.
+PASSES = 3
+FIXED_SCRATCH = 28 << 10
+SCRATCH_PER_BYTE = 2
+SCRATCH_PER_BLOCK = 76
+MODULE = Module(
+    "jpeg",
+    (
+        ("HALF", False),
+        ("THREADS", THREADS),
+        ("BLOCK_THREADS", BLOCK_THREADS),
+        ("WARM_UP", WARM_UP),
+        ("PASSES", PASSES),
+        ("FIXED_SCRATCH", FIXED_SCRATCH),
+        ("SCRATCH_PER_BYTE", SCRATCH_PER_BYTE),
+        ("SCRATCH_PER_BLOCK", SCRATCH_PER_BLOCK),
+    ),
+)
 
-log = logging.getLogger(__name__)
-
-
-class JpegDecoder:
-    """For one batch at a time. nvJPEG's software decoder is no quicker than the host's, nor as exact.
-
-    The resize turns the image upright, since the unit knows only some turns.
-    """
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._unit = nvjpeg.HardwareDecoder()
-        self.checker = JpegChecker(gpu)
-
-    def decode(self, jpegs: Sequence[Jpeg], addresses: Sequence[int], stream: Stream) -> list[bool]:
-        """Starts their check too. Whether it took each file: the pixels are there once the stream has come this far."""
-        files = [jpeg.data for jpeg in jpegs]
-        # nvJPEG is a quarter quicker on the check's copies, which are in this core's cache.
-        sources, widths = self.checker.start(files), [jpeg.stored_size()[1] for jpeg in jpegs]
-        images = [*map(nvjpeg.Image, sources, map(len, files), addresses, widths)]
-        if self._try_batch(images, stream):
-            return [True] * len(images)
-        taken = [*map(self._unit.takes, images)]  # only now, since it costs a busy server a tenth of its rate
-        stream.synchronize()
-        retried = any(taken) and not all(taken) and self._try_batch([*compress(images, taken)], stream)
-        return taken if retried else [False] * len(images)
-
-    def _try_batch(self, images: Sequence[nvjpeg.Image], stream: Stream) -> bool:
-        try:
-            self._unit.decode(images, stream.ptr)
-        except nvjpeg.NvjpegError as error:
-            log.debug("nvJPEG refused a batch: %s", error)
-            return False
-        return True
+# `File` in kernels/jpeg_file.cuh: what a header settles, and then the rest.
+_HEADER = struct.Struct("10i" + "4i64s" * 3 + "272s" * 4)
+FILE = struct.Struct(f"{_HEADER.size}s4i4Q")
+_NO_COMPONENT = JpegComponent(0, 0, 0, 0, b"")
 
 
-def _decodes_as_the_host(decoder: JpegDecoder) -> bool:
-    """Versions of nvJPEG differ in how they widen the colour planes."""
-    colours, file = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8), io.BytesIO()
-    Image.fromarray(colours).resize((96, 64), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
-    expected = np.asarray(Image.open(file))
-    jpeg = Jpeg(np.frombuffer(file.getvalue(), np.uint8), expected.shape, 1, expected.copy)
-    pixels, stream = Buffer(expected.size, pinned=True), driver.new_stream()
-    taken = decoder.decode([jpeg], [pixels.address], stream) == decoder.checker.verdicts() == [True]
-    stream.synchronize()
-    return taken and np.allclose(pixels.host, expected.ravel().astype(int), rtol=0, atol=1)
+class Geometry(NamedTuple):
+    """What all files with one header have in common."""
+
+    fields: bytes
+    pitch: int  # of the decoded rows, in bytes
+    pixel_bytes: int
+    scratch_bytes: int  # less that for the scan's bytes
 
 
-def open_decoders(gpu: Gpu, count: int) -> list[JpegDecoder]:
-    """None at all where nvJPEG is not installed or does not work, or the card has no JPEG unit."""
-    try:
-        with gpu.current():
-            decoders = [JpegDecoder(gpu) for _ in range(count)]
-            if _decodes_as_the_host(decoders[0]):
-                return decoders
-        log.warning("JPEGs are decoded on the CPU, since the GPU's decoder gives other pixels")
-    except Exception as error:  # the CPU can always decode
-        level = logging.DEBUG if isinstance(error, ImportError | nvjpeg.NvjpegError) else logging.WARNING
-        log.log(level, "JPEGs are decoded on the CPU, since the GPU's decoder did not start: %r", error)
-    return []
+@lru_cache(maxsize=256)
+def geometry(header: JpegHeader) -> Geometry:
+    luma = header.components[0]
+    mcus_across = blocks(header.width, 8 * luma.across)
+    mcus_down = blocks(header.height, 8 * luma.down)
+    mcus = mcus_across * mcus_down
+    components: list[int | bytes] = []
+    first_blocks = []
+    mcu_blocks = roles = 0
+    for number, each in enumerate((*header.components, _NO_COMPONENT, _NO_COMPONENT)[:3]):
+        components += each.across, each.down, mcu_blocks, each.ac_table, each.quantization
+        first_blocks.append(mcu_blocks)
+        for _ in range(each.across * each.down):
+            roles |= (each.dc_table | each.ac_table << 1 | (number > 0) << 2) << 3 * mcu_blocks
+            mcu_blocks += 1
+    pitch = 3 * round_up(header.width, 8)
+    fields = _HEADER.pack(
+        *(header.width, header.height, mcus_across, mcus_down, mcu_blocks, len(header.components)),
+        *(min(header.restart_interval or mcus, mcus), roles, first_blocks[2], pitch),
+        *components,
+        *header.huffman_tables,
+    )
+    scratch_bytes = FIXED_SCRATCH + round_up(SCRATCH_PER_BLOCK * mcus * mcu_blocks, 256)
+    return Geometry(fields, pitch, round_up(pitch * header.height, 256), scratch_bytes)
+
+
+def working_bytes(jpeg: Jpeg) -> int:
+    """What decoding takes on the device beside the file itself: its pixels, and after them its scratch."""
+    sizes = geometry(jpeg.header)
+    padded_scan = (jpeg.data.size - jpeg.scan_start + 511) // 256 * 256
+    return sizes.pixel_bytes + sizes.scratch_bytes + SCRATCH_PER_BYTE * padded_scan
+
+
+def describe(jpeg: Jpeg, scan: int, working: int, verdict: int) -> bytes:
+    """The file's `File`, given the addresses of its scan, its working memory and its verdict."""
+    sizes = geometry(jpeg.header)
+    size = jpeg.data.size - jpeg.scan_start
+    return FILE.pack(sizes.fields, size, 0, 0, 0, scan, working + sizes.pixel_bytes, working, verdict)
+
+
+def bucket(files: int) -> int:
+    """How many files the CUDA graph for so many takes. The rest are zeros."""
+    return files if files <= 2 else 1 << (files - 1).bit_length()
+
+
+def graph_nodes(files: int, count: int, multiprocessors: int) -> list[Node]:
+    """`files` is the address of `count` of `File`. Each block loops over its file, so any size fits the grid."""
+
+    def launch(name: str, width: int, *more: int, threads: int = THREADS) -> Launch:
+        return Launch(MODULE, name, (width, count), threads, (Pointer(files), *more))
+
+    def width(per_multiprocessor: int) -> int:
+        """Enough for a batch to fill the card, and for one large file among small ones to get a fair part of it."""
+        return max(blocks(per_multiprocessor * multiprocessors, count), multiprocessors // 4)
+
+    shares = min(width(4), THREADS)
+    launches = [
+        launch("jpeg_count_bytes", shares),
+        launch("jpeg_unstuff", shares),
+        *(launch("jpeg_synchronize", width(5), number) for number in range(PASSES)),
+        launch("jpeg_index", width(5)),
+        launch("jpeg_blocks", width(8), threads=BLOCK_THREADS),
+        launch("jpeg_pixels", width(8)),
+    ]
+    return [Node(each, (k - 1,) if k else ()) for k, each in enumerate(launches)]

@@ -117,8 +117,7 @@ class Network:
         buckets = sorted({bucket(images) for images in range(1, max_batch + 1)}, reverse=True)
         requests = [Request(purpose, self.dtype, batch) for batch in buckets]
         requests += [Request(purpose, DType.FP32, 1)] * (self.precision == "fp16")  # for an image that overflows
-        decoders = self.workspace.jpeg_decoders
-        self.workspace.fill_slots()
+        self.workspace.fill_slots(max_batch)
         try:
             self.context(self.dtype, buckets[0])
             self.tune([1, *buckets])  # a server is mostly idle or full
@@ -130,7 +129,6 @@ class Network:
             with self.workspace.lock:
                 self.workspace.release(self)  # or a smaller batch would find the memory taken
             raise
-        decoders.result()
 
     @property
     def _addresses(self) -> tuple[int, int]:

@@ -51,7 +51,9 @@ def pre_post_launches(
         first = Launch(context.module("movement"), "from_planes", grid, THREADS, (jobs, source, flags))
     else:
         grid = blocks(height * width, THREADS), context.batch
-        first = Launch(context.module("resize", CHANNELS=channels, YUV=yuv), "resize", grid, THREADS, (jobs, source))
+        rules = graph.preprocessing
+        module = context.module("resize", CHANNELS=channels, HALF_PIXEL=rules.resize == "half_pixel", YUV=yuv)
+        first = Launch(module, "resize", grid, THREADS, (jobs, source, float(rules.padding)))
     last = []
     if purpose != "forward" and context.dtype is DType.FP32:
         for view in plan.outputs if purpose == "detect" else plan.outputs[-1:]:

@@ -1,194 +1,130 @@
-"""Images and their options on their way to the device, and results on their way back."""
+"""A batch in a slot: each frame's job on its way to the device, and the results on their way back."""
 
-import math
 import struct
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import sizeof
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Chroma, Job
-from darkserve.engines.cuda.jpeg_check import JpegChecker, fitting
 from darkserve.engines.cuda.pre_post import Header
-from darkserve.engines.cuda.workspace import COPY_THREADS, STAGING_BYTES, Slot, Workspace
-from darkserve.engines.engine import (
-    MAX_CANDIDATES,
-    Boxes,
-    DevicePixels,
-    Frame,
-    Jpeg,
-    Pixels,
-    Placement,
-    Precision,
-    Selection,
-)
-from darkserve.errors import DeviceMemoryError, ImageTooLargeError
-from darkserve.graph.fused import round_up
+from darkserve.engines.cuda.transfer import Source, Transfer, aligned, device_bytes
+from darkserve.engines.cuda.uploads import upload_of
+from darkserve.engines.cuda.workspace import Slot, Workspace
+from darkserve.engines.engine import MAX_CANDIDATES, Boxes, DevicePixels, Placement, Precision, Selection
+from darkserve.errors import ImageTooLargeError
 
-ALIGNMENT = 256
 SUMMARY_WORDS = 8  # overflowed, count, truncated, and padding
 ROW_WORDS = 8  # the box, the score, the class, and padding
-SHARE_BYTES = 2 << 20  # less is not worth handing to another thread
 _JOB = struct.Struct("".join(np.dtype(kind).char for _, kind in Job._fields_))  # several times as quick as ctypes
 _JOB_BYTES = sizeof(Job)
-_NO_BOXES, _NOWHERE = Selection(max_detections=0), Placement(0, 0)
 
 
 class Task(NamedTuple):
-    """One image, and the number of words that come back for it after its summary."""
+    """One frame, as it will reach the device."""
 
-    data: Pixels  # or the network's own input
-    result_words: int
+    source: Source | DevicePixels
+    shape: tuple[int, ...]
     placement: Placement
     selection: Selection
-    mask_bytes: int
-    image_bytes: int
-    incoming_bytes: int
-    file_bytes: int  # of a JPEG
-
-    @classmethod
-    def of(cls, data: Pixels, words: int, placement: Placement = _NOWHERE, selection: Selection = _NO_BOXES) -> "Task":
-        mask = 0 if selection.allowed is None else round_up(selection.allowed.size, ALIGNMENT)
-        size = data.nbytes if isinstance(data, np.ndarray) else math.prod(data.shape) * isinstance(data, Jpeg)
-        image, incoming = round_up(size, ALIGNMENT), round_up(4 * (SUMMARY_WORDS + words), ALIGNMENT)
-        file = data.data.size if isinstance(data, Jpeg) else 0
-        return cls(data, words, placement, selection, mask, image, incoming, file)
-
-    @classmethod
-    def detection(cls, frame: Frame, selection: Selection) -> "Task":
-        words = ROW_WORDS * min(selection.max_detections, MAX_CANDIDATES)
-        return cls.of(frame.pixels, words, frame.placement, selection)
 
 
-def fit(tasks: Sequence[Task], slot: Slot, limit: int) -> Sequence[Task]:
-    """The first tasks, at least one, that the slot holds once it has grown as far as `limit` and the memory allow.
+def staged_bytes(task: Task) -> int:
+    """At most, on the device."""
+    allowed = task.selection.allowed
+    mask = 0 if allowed is None else aligned(allowed.size)
+    return mask if isinstance(task.source, DevicePixels) else mask + device_bytes(task.source)
 
-    Their JPEGs fit one check too.
-    """
-    tasks = tasks[: max(1, fitting([task.file_bytes for task in tasks]))]
-    overhead = 2 * Header(0, 1).size + ALIGNMENT
-    ends = list(accumulate(task.image_bytes + task.mask_bytes + overhead for task in tasks))
-    count = max(1, bisect_right(ends, limit))
-    if count > 1 and ends[count - 1] > STAGING_BYTES:
-        try:
-            with driver.our_errors():
-                slot.reserve(ends[count - 1])
-        except DeviceMemoryError:
-            count = max(1, bisect_right(ends, slot.staged.size if slot.staged else STAGING_BYTES))
-    return tasks[:count]
+
+def box_words(selections: Sequence[Selection]) -> int:
+    """The most that comes back for one image, after its summary."""
+    return ROW_WORDS * min(max(selection.max_detections for selection in set(selections)), MAX_CANDIDATES)
 
 
 class StagedBatch:
-    """A batch in a slot: the header, the class masks, the images that are copied, then those decoded on the device."""
-
-    def __init__(self, workspace: Workspace, slot: Slot, tasks: Sequence[Task], batch: int) -> None:
-        """Starts all but the header on its way. `refused` then lists the JPEGs that the device did not take."""
-        header = Header(0, batch)
-        masks = list(accumulate((task.mask_bytes for task in tasks), initial=round_up(header.size, ALIGNMENT)))
-        self._results = list(accumulate((task.incoming_bytes for task in tasks), initial=0))
-        arrays = {k: task.data for k, task in enumerate(tasks) if isinstance(task.data, np.ndarray)}
-        jpegs = {k: task.data for k, task in enumerate(tasks) if isinstance(task.data, Jpeg)}
-        bounds = list(accumulate((tasks[k].image_bytes for k in (*arrays, *jpegs)), initial=masks[-1]))
-        outgoing, staged, self._incoming = slot.reserve(bounds[-1], self._results[-1])
-        host, device, self.header = outgoing.host, staged.address, outgoing.address
-
-        for task, start in zip(tasks, masks, strict=False):
-            if (allowed := task.selection.allowed) is not None:
-                host[start : start + allowed.size] = allowed
-        sent = masks[0]
-        for end in _fill(workspace, host, list(arrays.values()), bounds):
-            if end > sent:
-                driver.copy(device + sent, outgoing.address + sent, end - sent, slot.stream)
-            sent = end
-        self.refused = self._jpegs = list(jpegs)
-        self._checker: JpegChecker | None = None
-        checkable = jpegs and fitting([tasks[k].file_bytes for k in jpegs]) == len(jpegs)
-        if checkable and (decoders := workspace.jpeg_decoders.result()):
-            decoder = decoders[slot.number]
-            self._checker = decoder.checker
-            targets = [device + start for start in bounds[len(arrays) : -1]]
-            taken = decoder.decode(list(jpegs.values()), targets, slot.stream)
-            self.refused = [k for k, took in zip(jpegs, taken, strict=True) if not took]
-        on_device = {k: task.data for k, task in enumerate(tasks) if isinstance(task.data, DevicePixels)}
-        self.yuv = any(pixels.chroma for pixels in on_device.values())
+    def __init__(self, workspace: Workspace, slot: Slot, tasks: Sequence[Task], batch: int, words: int) -> None:
+        """Starts the images and the class masks on their way, and writes the header. `words` come back for each."""
+        self._sent = [k for k, task in enumerate(tasks) if not isinstance(task.source, DevicePixels)]
+        masks = {task.selection: task.selection.allowed for task in tasks if task.selection.allowed is not None}
+        sources = [task.source for task in tasks if not isinstance(task.source, DevicePixels)]
+        sources += [upload_of(allowed.view(np.uint8).reshape(1, -1, 1)) for allowed in masks.values()]
+        self._transfer = Transfer(workspace, slot, sources) if sources else None
+        places = self._transfer.places if self._transfer else []
+        self.yuv = any(isinstance(task.source, DevicePixels) and task.source.chroma for task in tasks)
         if self.yuv:
             driver.after_default_stream(slot.stream)
-        slot.arrived.record(slot.stream)
+        self.waits = bool(sources) or self.yuv  # for `slot.arrived`
+        if self.waits:
+            slot.arrived.record(slot.stream)
 
         # Last, while the images travel.
-        memory, incoming, jobs = host.data.cast("B"), self._incoming.address, header.jobs
-        memory[: header.size] = bytes(header.size)
-        starts = dict(zip((*arrays, *jpegs), bounds, strict=False))
-        for k, task in enumerate(tasks):
-            data = device + starts[k] if k in starts else on_device[k].address
-            job = _job(task, data, device + masks[k] if task.mask_bytes else 0, incoming + self._results[k])
+        header = Header(0, batch)
+        self._shape = (len(tasks), aligned(4 * (SUMMARY_WORDS + words)) // 4)
+        self.header, self._incoming = slot.reserve_jobs(header.size, 4 * self._shape[0] * self._shape[1])
+        self.header.host.data[: header.size] = bytes(header.size)
+        mask_addresses = {key: place.address for key, place in zip(masks, places[len(self._sent) :], strict=True)}
+        self._write_jobs(header, tasks, mask_addresses)
+        if self.yuv:
+            self._write_chromas(header, tasks)
+
+    def _write_jobs(self, header: Header, tasks: Sequence[Task], masks: dict[Selection, int]) -> None:
+        places = iter(self._transfer.places if self._transfer else ())
+        memory = self.header.host.data
+        job = header.jobs
+        summary = self._incoming.address
+        for source, (height, width, _), placement, chosen in tasks:
+            place = (source.address, source.strides, False) if isinstance(source, DevicePixels) else next(places)
+            address, strides, paired = place
             try:
-                _JOB.pack_into(memory, jobs + k * _JOB_BYTES, *job)
+                _JOB.pack_into(
+                    *(memory, job, address, masks.get(chosen, 0), summary, width, height),
+                    *(*strides, paired, *placement, chosen.threshold, chosen.nms, chosen.hier_thresh),
+                    *(chosen.agnostic, chosen.best_class, min(chosen.max_detections, MAX_CANDIDATES)),
+                )
             except struct.error:  # a classifier's crop of a long line, or an array's strides
                 raise ImageTooLargeError("The image is too long for the GPU's 32-bit coordinates") from None
-        for k, pixels in on_device.items():
-            if chroma := pixels.chroma:
-                places = (Chroma * batch).from_address(outgoing.address + header.chromas)
-                places[k] = Chroma(chroma.address, *chroma.strides, *chroma.matrix)
+            job += _JOB_BYTES
+            summary += 4 * self._shape[1]
 
-    def doubtful(self) -> list[int]:
-        """The JPEGs that the device did not find whole. Their results must not be used."""
-        if not self._checker:
-            return []
-        return [k for k, whole in zip(self._jpegs, self._checker.verdicts(), strict=True) if not whole]
+    def _write_chromas(self, header: Header, tasks: Sequence[Task]) -> None:
+        chromas = (Chroma * header.batch).from_address(self.header.address + header.chromas)
+        for k, task in enumerate(tasks):
+            chroma = task.source.chroma if isinstance(task.source, DevicePixels) else None
+            if chroma:
+                chromas[k] = Chroma(chroma.address, *chroma.strides, chroma.left, chroma.top, *chroma.matrix)
 
-    def results(self) -> list[np.ndarray]:
-        """Each image's summary and what follows, as int32. They are views, good until the slot is used again."""
-        words = self._incoming.host.view(np.int32)
-        return [words[start // 4 : stop // 4] for start, stop in pairwise(self._results)]
+    def undecoded(self) -> list[int]:
+        """The tasks whose JPEGs the device has left to the host. Their results must not be used."""
+        return [self._sent[k] for k in self._transfer.undecoded()] if self._transfer else []
 
-
-def _fill(workspace: Workspace, host: np.ndarray, sources: list[np.ndarray], bounds: list[int]) -> Iterator[int]:
-    """Copies the images to their bounds in shares, and gives the end of each share once it is there."""
-
-    def fill(share: tuple[int, int]) -> int:
-        for k in range(*share):
-            np.ndarray(sources[k].shape, sources[k].dtype, host.data, bounds[k])[...] = sources[k]
-        return bounds[share[1]]
-
-    count = max(1, min(bounds[len(sources)] // SHARE_BYTES, len(sources), 2 * COPY_THREADS))
-    shares = pairwise(len(sources) * k // count for k in range(count + 1))
-    return workspace.copiers.map(fill, shares) if count > 1 else map(fill, shares)
+    def results(self) -> np.ndarray:
+        """A row of int32 for each image: its summary and what follows. It is good until the slot is used again."""
+        return np.ndarray(self._shape, np.int32, self._incoming.host)
 
 
-def _job(task: Task, data: int, mask: int, summary: int) -> tuple[float, ...]:
-    """The fields of a `Job`."""
-    pixels, chosen = task.data, task.selection
-    height, width, channels = pixels.shape
-    start, down, across, to_channel = 0, width * channels, channels, 1
-    if isinstance(pixels, Jpeg) and pixels.orientation != 1:
-        start, down, across = pixels.upright_steps()
-    elif isinstance(pixels, DevicePixels):
-        down, across, to_channel = pixels.strides
-    limits = chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, chosen.best_class
-    rows = task.result_words // ROW_WORDS
-    return (data + start, mask, summary, width, height, down, across, to_channel, *task.placement, *limits, rows)
+def overflowed(results: np.ndarray) -> list[int]:
+    """The images that did."""
+    return results[:, 0].nonzero()[0].tolist()
 
 
-def overflowed(result: np.ndarray) -> bool:
-    return result.item(0) != 0
+def read_floats(results: np.ndarray, count: int) -> np.ndarray:
+    return results[:, SUMMARY_WORDS : SUMMARY_WORDS + count].view(np.float32).copy()
 
 
-def read_floats(result: np.ndarray, count: int) -> np.ndarray:
-    return result[SUMMARY_WORDS : SUMMARY_WORDS + count].view(np.float32).copy()
-
-
-def read_boxes(results: Sequence[np.ndarray], precision: Precision) -> list[Boxes]:
+def read_boxes(results: np.ndarray, precision: Precision) -> list[Boxes]:
     """Together, since NumPy's calls for each image would outlast the network."""
-    counts = [result.item(1) for result in results]
-    parts = [result[SUMMARY_WORDS:][: ROW_WORDS * count] for result, count in zip(results, counts, strict=True)]
-    rows = np.concatenate(parts).view(np.float32).reshape(-1, ROW_WORDS)
-    boxes, scores, class_ids = rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32)
-    return [
-        Boxes(boxes[start:stop], scores[start:stop], class_ids[start:stop], result.item(2) != 0, precision)
-        for result, (start, stop) in zip(results, pairwise(accumulate(counts, initial=0)), strict=True)
-    ]
+    counts = results[:, 1]
+    table = results.view(np.float32).reshape(len(results), -1, ROW_WORDS)[:, 1 : 1 + counts.max()]
+    rows = table[np.arange(table.shape[1]) < counts[:, None]]
+    boxes = rows[:, :4]
+    scores = rows[:, 4]
+    class_ids = rows[:, 5].astype(np.int32)
+    found = []
+    start = 0
+    for count, truncated in results[:, 1:3].tolist():
+        own = slice(start, start + count)
+        found.append(Boxes(boxes[own], scores[own], class_ids[own], truncated != 0, precision))
+        start += count
+    return found

@@ -1,17 +1,17 @@
 """What the models on one stream share: the arena for their activations, and the staging buffers around it."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache
 from queue import LifoQueue
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from darkserve.engines.cuda import driver
+from darkserve.engines.cuda import driver, jpeg
 from darkserve.engines.cuda.arch import asked_arch
 from darkserve.engines.cuda.driver import Buffer, Gpu
-from darkserve.engines.cuda.jpeg import JpegDecoder, open_decoders
 from darkserve.engines.cuda.launch import SplitScratch
 from darkserve.engines.cuda.pre_post import SCRATCH_BYTES, Header
 from darkserve.engines.cuda.tuning import Tuner
@@ -22,27 +22,78 @@ from darkserve.system.resources import usable_cores
 SLOTS = 3  # one being filled, one on the device, one being read
 STAGING_BYTES = 64 << 20  # what a slot starts with
 MOST_STAGING_BYTES, MOST_STAGING_SHARE = 512 << 20, 16  # a slot grows to hold a batch, up to 1/16 of the card
+SENT_BYTES = 32 << 20
 RESULT_BYTES = 2 << 20
+SMALL_BYTES = 16 << 10
+SPARE_BYTES = 8 << 20
 COPY_THREADS = min(6, usable_cores())  # one core copies at a fraction of the bus's speed; more were no quicker
 
 
 class Slot:
     """One call's way to the device and back. Its buffers only grow."""
 
-    def __init__(self, number: int = 0) -> None:
-        self.number = number
-        self.stream, self.arrived, self.done = driver.new_stream(), driver.new_event(), driver.new_event()
-        self.outgoing: Buffer | None = None
+    def __init__(self) -> None:
+        self.stream = driver.new_stream()
+        self.arrived = driver.new_event()
+        self.done = driver.new_event()
         self.staged: Buffer | None = None  # on the device
-        self.incoming: Buffer | None = None  # kernels write it directly
+        self._pinned: dict[str, Buffer] = {}
+        self._decoders: dict[int, driver.Graph] = {}  # by the number of files
 
-    def reserve(self, outgoing: int = 0, incoming: int = 0) -> tuple[Buffer, Buffer, Buffer]:
-        if not self.outgoing or not self.staged or self.staged.size < outgoing:
-            driver.require_headroom(size := round_up(max(outgoing, 1), STAGING_BYTES))
-            self.staged, self.outgoing = Buffer(size), Buffer(size, pinned=True)  # a failure leaves the old pair
-        if not self.incoming or self.incoming.size < incoming:
-            self.incoming = Buffer(round_up(max(incoming, 1), RESULT_BYTES), pinned=True)
-        return self.outgoing, self.staged, self.incoming
+    def _host(self, name: str, size: int, unit: int) -> Buffer:
+        if name not in self._pinned or self._pinned[name].size < size:
+            self._pinned[name] = Buffer(round_up(max(size, 1), unit), pinned=True)
+        return self._pinned[name]
+
+    def reserve_device(self, size: int) -> Buffer:
+        if not self.staged or self.staged.size < size:
+            size = round_up(max(size, 1), STAGING_BYTES)
+            driver.require_headroom(size)
+            self.staged = Buffer(size)  # a failure leaves the old one
+            self._decoders.clear()
+        return self.staged
+
+    def reserve_images(self, sent: int = 0, staged: int = 0) -> tuple[Buffer, Buffer]:
+        """The pinned buffer that images leave from, and the device's."""
+        return self._host("images", sent, SENT_BYTES), self.reserve_device(staged)
+
+    def reserve_jobs(self, header: int = 0, results: int = 0) -> tuple[Buffer, Buffer]:
+        """Both are pinned. Kernels write the results directly."""
+        return self._host("header", header, SMALL_BYTES), self._host("results", results, RESULT_BYTES)
+
+    def verdicts(self, files: int = 0) -> Buffer:
+        """An int for each JPEG, which the decoder sets if it has given its pixels."""
+        return self._host("verdicts", 4 * files, SMALL_BYTES)
+
+    def decoder(self, gpu: Gpu, files: int) -> driver.Graph:
+        """For a table of so many JPEGs at the start of `staged`."""
+        if files not in self._decoders:
+            table = self.reserve_device(0).address
+            self._decoders[files] = gpu.graph(jpeg.graph_nodes(table, files, gpu.properties.multiprocessors))
+        return self._decoders[files]
+
+
+class Spares:
+    """Device buffers that are kept for use again. The oldest go first."""
+
+    def __init__(self) -> None:
+        self._buffers: deque[Buffer] = deque(maxlen=SLOTS)
+
+    def take(self, size: int) -> Buffer:
+        with suppress(IndexError):
+            while (buffer := self._buffers.pop()).size < size:
+                pass
+            return buffer
+        size = round_up(size, SPARE_BYTES)
+        driver.require_headroom(size)
+        return Buffer(size)
+
+    def give_back(self, buffer: Buffer) -> None:
+        """It takes no lock, since the garbage collector may call it."""
+        self._buffers.append(buffer)
+
+    def clear(self) -> None:
+        self._buffers.clear()
 
 
 class Workspace:
@@ -53,12 +104,13 @@ class Workspace:
         self.stream = driver.new_stream()
         self.tuner = Tuner(gpu)
         self.copiers = ThreadPoolExecutor(COPY_THREADS, "darkserve-copy")
+        self.spares = Spares()
         self.generation = 0  # counts the moves; a graph built before the last one is stale
         self.arena_bytes = self.images = 0
         self._memory: Buffer | None = None
         self._last_size = 0  # it outlasts a failure to move
         self._needs: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
-        self._filled = False
+        self._filled_for = 0  # the largest batch
         self.staging_limit = max(STAGING_BYTES, min(MOST_STAGING_BYTES, gpu.memory_bytes // MOST_STAGING_SHARE))
         each = round_up(SplitScratch.size(gpu.properties), 256)
         self._split_memory = Buffer(2 * each)
@@ -67,8 +119,8 @@ class Workspace:
         )
         driver.clear(self._split_memory.address, self._split_memory.size, self.stream)
         self._slots: LifoQueue[Slot] = LifoQueue()
-        for number in range(SLOTS):
-            self._slots.put(Slot(number))
+        for _ in range(SLOTS):
+            self._slots.put(Slot())
 
     @property
     def size(self) -> int:
@@ -116,6 +168,7 @@ class Workspace:
         arena_bytes, images = map(max, zip(*self._needs.values(), strict=True))
         if self._memory and (arena_bytes, images) == (self.arena_bytes, self.images):
             return
+        self.spares.clear()
         size = arena_bytes + images * SCRATCH_BYTES + Header(0, images).size
         if size > self._last_size:
             driver.require_headroom(size - self.size)  # while the memory, and the graphs on it, are still good
@@ -136,16 +189,17 @@ class Workspace:
         finally:
             self._slots.put(slot)
 
-    def fill_slots(self) -> None:
+    def fill_slots(self, max_batch: int) -> None:
+        """Allocates and compiles what ordinary requests need."""
         with _one_at_a_time, ExitStack() as held:
-            for _ in range(0 if self._filled else SLOTS):
-                held.enter_context(self.slot()).reserve()
-            self._filled = True
-
-    @cached_property
-    def jpeg_decoders(self) -> Future[list[JpegDecoder]]:
-        """One for each slot, or none. They are slow to start, so the first to ask need not wait."""
-        return self.copiers.submit(open_decoders, self.gpu, SLOTS)
+            for _ in range(SLOTS if max_batch > self._filled_for else 0):
+                slot = held.enter_context(self.slot())
+                slot.reserve_images()
+                slot.reserve_jobs()
+                slot.verdicts()
+                for files in range(1, max_batch + 1):
+                    slot.decoder(self.gpu, jpeg.bucket(files))
+            self._filled_for = max(self._filled_for, max_batch)
 
 
 _one_at_a_time = threading.Lock()

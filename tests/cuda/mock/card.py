@@ -35,7 +35,6 @@ class Card:
     pages: bool = False  # as under WSL2, where an allocation that does not fit succeeds
     virtual_memory: bool = True
     integrated: bool = False
-    jpeg_unit: bool = False
     video_codecs: tuple = ("h264", "hevc", "vp9")
     computes: bool = True  # else launches are only checked, which suits a large network
     tunes: bool = True  # else the engine goes by its estimates, which saves computing every contender

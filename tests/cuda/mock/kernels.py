@@ -21,10 +21,11 @@ from darkserve.engines.cuda.arguments import (
 from darkserve.engines.engine import MAX_CANDIDATES, Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize as resized
+from darkserve.engines.resize import rows_read
 from darkserve.graph import columns, ops
 from darkserve.graph.activations import activate
 from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
-from darkserve.graph.preprocessing import DARKNET
+from darkserve.graph.preprocessing import DARKNET, Preprocessing
 
 TensorMap = c_uint64  # its first word, in which the mock driver puts a number
 SUMMARY_BYTES = 32
@@ -284,6 +285,13 @@ def copy_channels(k, source, out, overflow, first):
     k.store(k.map(out), k.map(source)[..., first : first + out.channels], overflow)
 
 
+@kernel(Map, Map, Pointer, Pointer, c_float)
+def gather(k, source, out, overflow, sources, fill):
+    index = k.array(sources, np.int32, out.channels, out.height.value, out.width.value)
+    planes = np.where(index < 0, fill, k.planes(source).reshape(k.images, -1)[:, index])
+    k.store(k.map(out), planes.transpose(0, 2, 3, 1), overflow)
+
+
 @kernel(Map, Pointer, Pointer)
 def constant(k, out, overflow, planes):
     values = k.array(planes, np.float32, out.channels, out.height.value, out.width.value)
@@ -363,22 +371,37 @@ def _strided(k, address, size, steps):
 
 def _from_yuv(k, job, c):
     luma = _strided(k, job.input, (job.height, job.width), (job.line_step, job.pixel_step))
-    pairs = _strided(k, c.data, (2, job.height // 2, job.width // 2), (c.v_step, c.line_step, c.pixel_step))
-    y, (u, v) = (luma.astype(int) - c.black) * c.y >> 13, pairs.astype(int).repeat(2, 1).repeat(2, 2) - 128
+    size = 2, (c.top + job.height + 1) // 2, (c.left + job.width + 1) // 2
+    pairs = _strided(k, c.data, size, (c.v_step, c.line_step, c.pixel_step)).astype(int).repeat(2, 1).repeat(2, 2)
+    y, (u, v) = (
+        (luma.astype(int) - c.black) * c.y >> 13,
+        pairs[:, c.top :, c.left :][:, : job.height, : job.width] - 128,
+    )
     colours = v * c.red_v >> 13, (u * c.green_u >> 13) + (v * c.green_v >> 13), u * c.blue_u >> 13
     return np.stack([y + colour for colour in colours], -1).clip(0, 255).astype(np.uint8)
 
 
-@kernel(Pointer, Map)
-def resize(k, jobs, out):
+def _from_bytes(k, job, rule):
+    size, steps = (job.width, k.constants["CHANNELS"]), (job.line_step, job.pixel_step, job.channel_step)
+    if not job.paired_lines:
+        return _strided(k, job.input, (job.height, *size), steps)
+    pixels = np.zeros((job.height, *size), np.uint8)
+    pixels[rows_read(job.height, job.placed_height, rule)] = _strided(
+        k, job.input, (2 * job.placed_height, *size), steps
+    )
+    return pixels
+
+
+@kernel(Pointer, Map, c_float)
+def resize(k, jobs, out, padding):
     shape, target = ops.Shape(k.constants["CHANNELS"], out.height.value, out.width.value), k.map(out)
+    rules = Preprocessing("half_pixel" if k.constants["HALF_PIXEL"] else "align_corners", padding=padding)
     after_jobs = k.card.bytes(jobs + k.images * sizeof(Job), k.images * sizeof(Chroma))
     chromas = (Chroma * k.images).from_buffer_copy(after_jobs)
     for image, job in k.jobs(jobs):
-        size, steps = (job.height, job.width, shape.channels), (job.line_step, job.pixel_step, job.channel_step)
         yuv = k.constants["YUV"] and chromas[image].data
-        pixels = _from_yuv(k, job, chromas[image]) if yuv else _strided(k, job.input, size, steps)
-        k.store(target[image], resized(Frame(pixels, _placement(job)), shape).transpose(1, 2, 0))
+        pixels = _from_yuv(k, job, chromas[image]) if yuv else _from_bytes(k, job, rules.resize)
+        k.store(target[image], resized(Frame(pixels, _placement(job)), shape, rules).transpose(1, 2, 0))
 
 
 def _detector(constants):
@@ -425,12 +448,3 @@ def suppress(k, detector, jobs, _counts, _scratch, overflow):
         rows = k.array(job.summary, np.float32, 1 + job.max_detections, 8)
         rows[1 : 1 + len(found.scores), :6] = np.column_stack(found[:3])
         rows.view(np.int32)[0, :3] = k.array(overflow, np.int32, images)[image], len(found.scores), found.truncated
-
-
-@kernel(Pointer, Pointer, Pointer, Pointer)
-def check_jpegs(k, files, _bits, _positions, verdicts):
-    """A file counts as whole if it has its end marker."""
-    for n, (start, size) in enumerate(k.array(files, np.int32, k.grid[0], 2).tolist()):
-        k.array(verdicts, np.int32, k.grid[0])[n] = (
-            k.card.bytes(files, start + size)[start:][-2:].tobytes() == b"\xff\xd9"
-        )

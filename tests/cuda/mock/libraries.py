@@ -1,4 +1,4 @@
-"""Stand-ins for CuPy, the driver, NVRTC and nvJPEG, and the switch that puts them in place."""
+"""Stand-ins for CuPy, the driver and NVRTC, and the switch that puts them in place."""
 
 import pickle
 import sys
@@ -16,23 +16,23 @@ import numpy as np
 import pytest
 
 from darkserve.engines import cuda as package
-from darkserve.engines.cuda import cache, diagnosis, nvjpeg, nvrtc
+from darkserve.engines.cuda import cache, diagnosis, nvrtc
+from tests.cuda.mock import jpeg  # noqa: F401 (it registers its kernels)
 from tests.cuda.mock.arrays import asarray
 from tests.cuda.mock.card import MIB, CudaError, Event, Stream, latest_first
 from tests.cuda.mock.kernels import KERNELS, Kernel
-from tests.cuda.mock.nvjpeg import Nvjpeg
 
 # These hold CuPy's names, or what was made with them. Each mock card gets copies of its own.
 DEVICE_MODULES = (
     "dlpack",
     "driver",
     "engine",
-    "jpeg",
-    "jpeg_check",
     "libcuda",
     "network",
     "reservation",
+    "resident",
     "staging",
+    "transfer",
     "tuning",
     "weights",
     "workspace",
@@ -376,7 +376,6 @@ def plugged_in(card, cache_folder, cupy=None, compilers=(12, 13), bindings=True)
                 patch.setattr(module, "driver_library", partial(_driver_library, card, driver))
             if compilers is not None:
                 patch.setattr(nvrtc, "installed", lambda major: Nvrtc(major) if major in compilers else None)
-            patch.setattr(nvjpeg, "_open", lambda: (Nvjpeg(card),) * 2)
             patch.setattr(cache, "cache_folder", lambda: cache_folder)  # these timings must never reach a real card
             if cupy and bindings:
                 import_module(f"{package.__name__}.workspace").ThreadPoolExecutor = _InTurn

@@ -13,6 +13,7 @@ struct Job {
     const char* allowed;  // for each class; null allows all
     Summary* summary;     // in the host's memory
     int width, height, line_step, pixel_step, channel_step;  // the steps are in bytes, and may turn the image
+    int paired_lines;  // the input holds only the two lines that each resized line reads, one pair after another
     int placed_width, placed_height, left, top, repeat_edges;
     float threshold, nms, hier_thresh;
     int agnostic, best_class, max_detections;
