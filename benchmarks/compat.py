@@ -19,7 +19,7 @@ from PIL import Image
 import darkserve
 from darkserve.bench.subject import bench_pixels, prepare
 from darkserve.compat import darknet, dnn
-from darkserve.compat.rows import SCORES, head_rows
+from darkserve.engines.box_table import SCORES, head_rows
 from darkserve.formats.locate import locate
 
 MOST_RATIO = 1.5

@@ -1,36 +1,8 @@
-"""A head's output as a table with a row for each box, the form in which Darknet and OpenCV hand it out."""
+"""NMS on the scores of a table of boxes, as Darknet and OpenCV do it."""
 
 import numpy as np
 
-from darkserve.engines.boxes import decode_head
-from darkserve.engines.engine import NOT_FINITE
 from darkserve.engines.nms import suppress
-from darkserve.errors import ModelError
-from darkserve.graph.activations import logistic
-from darkserve.graph.graph import Graph
-from darkserve.graph.heads import DistanceHead, GridHead, Head
-
-OBJECTNESS = 4  # the columns: centre x, y, width and height as fractions of the input; this; a score for each class
-SCORES = slice(5, None)
-
-
-@np.errstate(over="ignore", invalid="ignore")  # an untrained network's e^t can be infinite
-def head_rows(graph: Graph, head: Head, output: np.ndarray, threshold: float, hier_thresh: float = 0.5) -> np.ndarray:
-    """Every box of one image, by row, column and anchor. A score that does not pass `threshold` is 0."""
-    if not np.isfinite(output).all():
-        raise ModelError(NOT_FINITE)
-    boxes, scores = decode_head(graph, head, output, -np.inf, hier_thresh)
-    scores[scores <= threshold] = 0
-    return np.concatenate([boxes, _objectness(head, output)[:, None], scores], axis=1, dtype=np.float32)
-
-
-def _objectness(head: Head, output: np.ndarray) -> np.ndarray:
-    if isinstance(head, DistanceHead):
-        return np.ones(output[0].size, np.float32)
-    if isinstance(head, GridHead):
-        return output.ravel()[head.side**2 * head.classes :][: head.side**2 * head.boxes]
-    entry = output.reshape(len(head.anchors), head.entries, -1)[:, head.objectness_entry].T.ravel()
-    return np.ones_like(entry) if head.background else entry if head.activated else logistic(entry)
 
 
 @np.errstate(over="ignore", invalid="ignore")

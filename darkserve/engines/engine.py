@@ -260,6 +260,9 @@ class Engine(Protocol):
 
     def classify(self, frames: Sequence[Frame]) -> list[Scores]: ...
 
+    def box_tables(self, inputs: np.ndarray | Sequence[Frame], threshold: float) -> list[np.ndarray]:
+        """For the network's own input, or for frames: each image's table as in box_table.py. Darknet's heads only."""
+
     def warm(self, max_batch: int) -> None:
         """Do now all the compiling and allocating that batches of up to `max_batch` need, and run no larger one.
 

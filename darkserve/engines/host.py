@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from darkserve.engines.box_table import box_table
 from darkserve.engines.engine import NOT_FINITE, Boxes, Frame, Precision, Scores, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize
@@ -137,6 +138,13 @@ class HostEngine(ABC):
 
     def classify(self, frames: Sequence[Frame]) -> list[Scores]:
         return [Scores(outputs[-1].ravel(), precision) for outputs, precision in map(self._run_frame, frames)]
+
+    def box_tables(self, inputs: np.ndarray | Sequence[Frame], threshold: float) -> list[np.ndarray]:
+        if isinstance(inputs, np.ndarray):
+            images = list(zip(*self.forward(inputs), strict=True))
+        else:
+            images = [tuple(self._run_frame(frame)[0]) for frame in inputs]
+        return [box_table(self.graph, outputs, threshold) for outputs in images]
 
     def warm(self, max_batch: int) -> None:
         self.run_one(np.zeros((1, *self.graph.input_shape), np.float32))

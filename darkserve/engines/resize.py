@@ -27,7 +27,7 @@ def _corners_aligned(steps: np.ndarray, source: int, resized: int) -> np.ndarray
 
 
 def _edges_aligned(steps: np.ndarray, source: int, resized: int) -> np.ndarray:
-    return ((steps + 0.5) * source / resized - 0.5).clip(0, source - 1)
+    return ((2 * steps + 1) * source - resized).astype(np.float32) / np.float32(2 * resized)
 
 
 _POSITIONS = {"align_corners": _corners_aligned, "half_pixel": _edges_aligned}
@@ -40,7 +40,7 @@ def _taps(source: int, resized: int, offset: int, length: int, repeat_edges: boo
     whole = np.floor(position)
     first = whole.astype(np.intp)
     share = (position - whole).astype(np.float32)
-    return _Taps(covered, np.minimum([first, first + 1], source - 1), np.stack([1 - share, share]))
+    return _Taps(covered, np.clip([first, first + 1], 0, source - 1), np.stack([1 - share, share]))
 
 
 @lru_cache(maxsize=64)
@@ -65,17 +65,30 @@ def resize(frame: Frame, input_shape: Shape, rules: Preprocessing = DARKNET) -> 
 
     result = np.full((channels, height, width), rules.padding, np.float32)
     covered = result[:, rows.covered, columns.covered].transpose(1, 0, 2)
-    whole_levels = rules.resize == "half_pixel"
-    row_weights = rows.weights.T[:, None] / (1 if whole_levels else 255)
+    blend = _blend_as_opencv if rules.resize == "half_pixel" else _blend
     planar = columns.sources[:, None] * channels + np.arange(channels)[:, None]
     for start in range(0, len(covered), _BAND):
         band = slice(start, start + _BAND)
-        pairs = pixels[rows.sources.T[band]].astype(np.float32)
-        lines = (row_weights[band] @ pairs.reshape(len(pairs), 2, -1))[:, 0]
-        taps = lines.take(planar, axis=1, mode="wrap")  # no index wraps; this mode is the fastest
-        taps *= columns.weights[:, None]
-        np.add(taps[:, 0], taps[:, 1], out=covered[band])
-        if whole_levels:
-            np.rint(covered[band], out=covered[band])
-            covered[band] /= 255
+        pairs = pixels[rows.sources.T[band]].reshape(-1, 2, pixels.shape[1] * channels)
+        blend(pairs, rows.weights.T[band], planar, columns.weights, covered[band])
     return result
+
+
+def _blend(pairs: np.ndarray, down: np.ndarray, planar: np.ndarray, across: np.ndarray, out: np.ndarray) -> None:
+    """pairs: (rows, 2, W * C). down: their weights. planar: (2, C, columns), places in a row. across: their weights."""
+    lines = (down[:, None] / 255 @ pairs.astype(np.float32))[:, 0]
+    taps = lines.take(planar, axis=1, mode="wrap")  # no index wraps; this mode is the fastest
+    taps *= across[:, None]
+    np.add(taps[:, 0], taps[:, 1], out=out)
+
+
+def _blend_as_opencv(
+    pairs: np.ndarray, down: np.ndarray, planar: np.ndarray, across: np.ndarray, out: np.ndarray
+) -> None:
+    """To whole levels, with the roundings of `cv2.resize` on 8-bit pixels: weights in 2048ths, and across first."""
+    taps = pairs.take(planar, axis=2, mode="wrap") * np.rint(2048 * across).astype(np.int32)[:, None]
+    lines = taps[:, :, 0] + taps[:, :, 1]
+    lines >>= 4
+    lines *= np.rint(2048 * down).astype(np.int32)[:, :, None, None]
+    lines >>= 16
+    np.divide(lines[:, 0] + lines[:, 1] + 2 >> 2, np.float32(255), out=out, dtype=np.float32)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from darkserve.engines.engine import Frame
+from darkserve.engines.engine import Frame, SharedImage
 from darkserve.errors import DeviceError, DeviceMemoryError
 from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Layout, Runner
@@ -30,13 +30,15 @@ class Batch:
         self.requests.append(request)
         try:
             layout = self._layout_of(request, runner)
-            frames = layout.frames(request.pixels)
         except Exception as error:
             request.outcome = error
             return
-        if len(frames) > 1 or request.outputs:
-            room = runner.max_batch - len(self.frames)
-            frames = frames[len(request.outputs) :][:room]
+        if len(layout.windows) == 1:
+            frames = layout.frames(request.pixels)
+        else:
+            request.image = request.image or SharedImage(request.pixels)
+            done = len(request.outputs)
+            frames = layout.crops(request.image, slice(done, done + runner.max_batch - len(self.frames)))
         self.frames += frames
         self._layouts += [layout] * len(frames)
         self._parts.append((request, layout, len(frames)))
@@ -65,6 +67,8 @@ class Batch:
         finished = time.monotonic()
         for request in self.requests:
             request.finished = finished
+            if request.outcome is not None:
+                request.image = None  # which frees its place on the device
 
     def fail(self, error: Exception) -> None:
         for request in self.requests:

@@ -15,7 +15,6 @@ from PIL import Image
 from darkserve.engines.engine import DevicePixels, Engine
 from darkserve.media import MAX_PIXELS
 from darkserve.media.decode import ImageSource, decode, for_device, read_file
-from darkserve.options import DetectOptions
 from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Runner, TaskOptions
 from darkserve.system.threads import side_by_side
@@ -30,9 +29,8 @@ class Decoder:
     """Makes the requests of one call to a model."""
 
     def __init__(self, runner: Runner, options: TaskOptions, *, bgr: bool = False, on_host: bool = False) -> None:
-        """on_host: leave nothing to the GPU. Tiles too are cut from pixels on the host."""
-        tiled = type(options) is DetectOptions and options.tile
-        self._engine: Engine | None = None if on_host or tiled else runner.engine
+        """on_host: leave nothing to the GPU."""
+        self._engine: Engine | None = None if on_host else runner.engine
         self._runner = runner
         self._options = options
         self._bgr = bgr
@@ -48,7 +46,7 @@ class Decoder:
         if _is_array(image) and getattr(image, "shape", ())[2:] == (self._runner.channels,):
             return self.request(image)
         if isinstance(image, _BYTES):
-            request = self._left_to_gpu(image)
+            request = self.left_to_gpu(image)
             if request:
                 return request
         return await asyncio.to_thread(self.request, image)
@@ -76,7 +74,7 @@ class Decoder:
                 request = None if undecoded else self.request(image)
             else:
                 image = image if isinstance(image, _PATH) else _as_bytes(image)
-                request = self._left_to_gpu(image)
+                request = self.left_to_gpu(image)
             if request is None:
                 slow[len(requests)] = partial(self.request, image)
             requests.append(request)
@@ -84,7 +82,7 @@ class Decoder:
             requests[place] = request
         return requests
 
-    def _left_to_gpu(self, image: Any) -> Request | None:
+    def left_to_gpu(self, image: Any) -> Request | None:
         """The request for a file, by its path or its bytes, if the GPU will decode it."""
         if not (self._engine and self._runner.takes_jpeg()):
             return None

@@ -17,6 +17,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from darkserve.engines.choose import gpu_index
+from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError, OptionError
 from darkserve.media.decode import naming
 from darkserve.media.inputs import STDIN, Inputs, is_video
@@ -24,7 +25,7 @@ from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
 from darkserve.results import Result
 from darkserve.runtime.cameras import FairSemaphore, run_cameras, unless_all_fail
-from darkserve.runtime.decoding import JPEG_ENDINGS, Decoder
+from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.pictures import Picture, PictureResult, R, Skipped
 from darkserve.runtime.read_ahead import one_after_another
@@ -36,8 +37,8 @@ if TYPE_CHECKING:
     from darkserve.media.video.frames import VideoFrame
     from darkserve.media.video.gpu_decoding import GpuDecoding
 
-HELD_BYTES = 32 << 20  # of pixels, by one thread: large photos are submitted a few at a time
-MANY_JPEGS = 500  # fewer are done before the GPU's decoder has started
+HELD_BYTES = 32 << 20  # of the host's memory, by one thread: large photos are submitted a few at a time
+SAMPLED_FILES = 8
 MOST_VIDEOS = 16  # side by side. A GPU needs as many to keep its decoders busy.
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL = 0.0002, 0.01
@@ -81,7 +82,7 @@ class Pipeline(Generic[R, T]):
         self._model = self.model or LocalModel(self.runner)
         self._on_gpu = self.runner.engine.gpu_index is not None
         self._chunk_size = min(self.runner.max_batch, self.runner.engine.best_batch)
-        self._jpeg_on_device = False
+        self._mostly_jpegs = False  # that the GPU decodes
         self._frame_options, self._batch_interval = self.options, 0.0
         self._gpu_decoding: GpuDecoding | None = None
         if self.decode == "gpu" and not self._on_gpu:
@@ -90,9 +91,13 @@ class Pipeline(Generic[R, T]):
             )
 
     def _thread_count(self) -> int:
-        if not self._on_gpu or self._jpeg_on_device:
+        if not self._on_gpu or self._mostly_jpegs:
             return 4
         return min(48, 2 + usable_cores() * 3 // 2)  # spare threads decode while others wait for the engine
+
+    def _decoder(self) -> Decoder:
+        """For image files."""
+        return Decoder(self.runner, self.options, on_host=self.draws)
 
     def _interval_for(self, sources: int) -> float:
         if not self._on_gpu or getattr(self.options, "tile", None):  # one frame's tiles may fill a batch
@@ -101,9 +106,8 @@ class Pipeline(Generic[R, T]):
 
     def run(self, inputs: Inputs) -> Generator[list[T | Skipped], None, None]:
         """A chunk at a time: the files in their order, then all the streams together."""
-        jpegs = sum(name.lower().endswith(JPEG_ENDINGS) for name in inputs.files)
-        worth_it = jpegs >= max(MANY_JPEGS, 0.9 * len(inputs.files)) and not getattr(self.options, "tile", None)
-        self._jpeg_on_device = worth_it and not self.draws and self.runner.takes_jpeg()
+        sample = inputs.files[:: len(inputs.files) // SAMPLED_FILES + 1]
+        self._mostly_jpegs = bool(sample) and all(map(self._decoder().left_to_gpu, sample))
         self.prepare(inputs)
         try:
             for video, group in groupby(range(len(inputs.files)), self.statuses.__contains__):
@@ -214,7 +218,7 @@ class Pipeline(Generic[R, T]):
         held = 0
         for picture in pictures:
             waiting.append(item := picture if isinstance(picture, Skipped) else self._decode(picture))
-            if isinstance(item, _Decoded) and (held := held + math.prod(item.request.pixels.shape)) >= HELD_BYTES:
+            if isinstance(item, _Decoded) and (held := held + _held_bytes(item.request.pixels)) >= HELD_BYTES:
                 answers += self._infer(waiting, finish)
                 waiting, held = [], 0
         return answers + self._infer(waiting, finish)
@@ -223,7 +227,7 @@ class Pipeline(Generic[R, T]):
         begun = time.monotonic()
         try:
             if picture.pixels is None:
-                request = Decoder(self.runner, self.options, on_host=not self._jpeg_on_device).request(picture.source)
+                request = self._decoder().request(picture.source)
             else:
                 request = Decoder(self.runner, self._frame_options).request(picture.pixels)
         except ImageError as error:
@@ -234,6 +238,10 @@ class Pipeline(Generic[R, T]):
         requests = [item.request for item in items if isinstance(item, _Decoded)]
         results = iter(self._model.run(requests, self._batch_interval))
         return [item if isinstance(item, Skipped) else _finished(finish, item, next(results)) for item in items]
+
+
+def _held_bytes(pixels: Pixels) -> int:
+    return pixels.data.size if isinstance(pixels, Jpeg) else math.prod(pixels.shape)
 
 
 def statuses_of(inputs: Inputs) -> dict[int, SourceStatus]:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from os import PathLike
 from typing import Any
 
-from darkserve.engines.engine import Pixels
+from darkserve.engines.engine import Pixels, SharedImage
 from darkserve.media.image import size_of
 from darkserve.results import Result
 from darkserve.runtime.result_builder import ResultBuilder, Rows
@@ -34,6 +34,7 @@ class Request:
     finished: float = 0.0
     cancelled: bool = False
     outputs: Sequence[Any] = ()  # of the frames that have run, while tiles are left
+    image: SharedImage | None = None  # what its tiles are cut from, meanwhile
 
 
 def results_of(requests: Sequence[Request]) -> list[Result | Exception]:

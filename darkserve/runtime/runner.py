@@ -13,7 +13,7 @@ import numpy as np
 
 from darkserve.engines.boxes import path_probabilities
 from darkserve.engines.choose import FORKED, require_calibration
-from darkserve.engines.engine import Boxes, Engine, Frame, Pixels, Placement, Scores, Selection, decoded
+from darkserve.engines.engine import Boxes, Crop, Engine, Frame, Pixels, Placement, Scores, Selection, SharedImage
 from darkserve.engines.host import outline
 from darkserve.errors import ChannelsError, DarkserveError, DeviceError, DeviceMemoryError, ModelError, WrongTaskError
 from darkserve.graph.graph import Graph
@@ -22,6 +22,7 @@ from darkserve.media.image import Size, size_of
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime import tiling
 from darkserve.runtime.labels import Labels
+from darkserve.runtime.merging import merge
 from darkserve.runtime.placement import centre_cropped, letterboxed, stretched
 from darkserve.runtime.result_builder import Ranking, ResultBuilder, Rows
 from darkserve.runtime.rwlock import ReadWriteLock
@@ -48,9 +49,15 @@ class Layout(NamedTuple):
         """One for each window."""
         if len(self.windows) == 1:
             return [Frame(pixels, self.placements[0])]
-        whole = decoded(pixels)
-        tiles = [whole[top:bottom, left:right] for left, top, right, bottom in self.windows[1:]]
-        return list(map(Frame, [whole, *tiles], self.placements))
+        return self.crops(SharedImage(pixels), slice(None))
+
+    def crops(self, image: SharedImage, part: slice) -> list[Frame]:
+        """The frames of some of the windows."""
+        channels = image.pixels.shape[2]
+        return [
+            Frame(Crop(image, left, top, (bottom - top, right - left, channels)), placement)
+            for (left, top, right, bottom), placement in zip(self.windows[part], self.placements[part], strict=True)
+        ]
 
 
 def _selection(labels: Labels, options: DetectOptions) -> Selection:
@@ -167,7 +174,7 @@ class Runner:
             return self._ranking(outputs[0], layout.top)
         if len(outputs) == 1:
             return outputs[0]
-        return tiling.merge(outputs, layout.windows, layout.selection)
+        return merge(outputs, layout.windows, layout.selection)
 
     def _ranking(self, output: Scores, top: int) -> Ranking:
         scores = path_probabilities(self.graph.tree, output.values) if self.graph.tree else output.values

@@ -120,9 +120,8 @@ def test_an_image_with_no_finite_output_is_skipped_alone(runner, tmp_path, monke
     np.testing.assert_allclose([first, *rest], [[[80, 160, 160, 240]]] * 3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("tile", "kind"), [(None, Jpeg), ("auto", np.ndarray)])
-def test_a_folder_and_python_leave_jpegs_to_a_gpu_unless_tiled(runner, tmp_path, monkeypatch, tile, kind):
-    monkeypatch.setattr(pipeline, "MANY_JPEGS", 2)
+@pytest.mark.parametrize(("tile", "kind"), [(None, Jpeg), ("auto", Jpeg)])
+def test_a_folder_and_python_leave_jpegs_to_a_gpu(runner, tmp_path, monkeypatch, tile, kind):
     monkeypatch.setattr(runner.engine, "decodes_jpeg", lambda: True)
     batches, photo = watch_engine(runner, monkeypatch), tmp_path / "a.jpg"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)).save(photo)
@@ -137,7 +136,6 @@ def test_a_folder_and_python_leave_jpegs_to_a_gpu_unless_tiled(runner, tmp_path,
 def test_jpegs_that_are_drawn_or_progressive_are_decoded_on_the_host(
     runner, tmp_path, monkeypatch, progressive, draws, kind
 ):
-    monkeypatch.setattr(pipeline, "MANY_JPEGS", 2)
     monkeypatch.setattr(runner.engine, "decodes_jpeg", lambda: True)
     Image.fromarray(scene()).save(photo := tmp_path / "a.jpg", progressive=progressive)
     run = pipeline.Pipeline(runner, runner.defaults, lambda answer: type(answer.pixels), draws=draws).run
@@ -145,7 +143,6 @@ def test_jpegs_that_are_drawn_or_progressive_are_decoded_on_the_host(
 
 
 def test_a_damaged_jpeg_that_was_left_to_a_gpu_is_named(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "MANY_JPEGS", 1)
     monkeypatch.setattr(runner.engine, "decodes_jpeg", lambda: True)
     photo = tmp_path / "a.jpg"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(photo)

@@ -103,7 +103,6 @@ def test_warming_and_closing_survive_each_failed_allocation(mock_card, detector_
     graph, pixels = read_network(detector_cfg, detector_cfg.with_suffix(".weights")).graph, networks.scene()
 
     def check(runner):
-        runner.takes_jpeg()
         assert detect(runner, [pixels]) == [["0"]]
 
     def life(attempt):
@@ -114,7 +113,7 @@ def test_warming_and_closing_survive_each_failed_allocation(mock_card, detector_
         large.close()  # which must not fail, though it makes a smaller workspace
         attempt(check, small)
 
-    assert fail_each_allocation(mock_card, life, name="Tesla T4", capability=75, jpeg_unit=True) > 20
+    assert fail_each_allocation(mock_card, life, name="Tesla T4", capability=75) > 20
 
 
 def batches(card):

@@ -37,7 +37,7 @@ def test_resize_follows_the_definition(image, network, channels, place):
     np.testing.assert_allclose(result, by_definition(pixels, placed, *network), atol=2e-5)
 
 
-@pytest.mark.parametrize("image", [(77, 50), (13, 31), (640, 427), (1, 9), (32, 48), (900, 40)])
+@pytest.mark.parametrize("image", [(77, 50), (13, 31), (640, 427), (1, 9), (32, 48), (64, 96), (900, 40)])
 @pytest.mark.parametrize("placement", ["centre", "top_left"])
 def test_half_pixel_is_opencvs_bilinear_resize(image, placement):
     cv2 = pytest.importorskip("cv2")
@@ -45,10 +45,9 @@ def test_half_pixel_is_opencvs_bilinear_resize(image, placement):
     rules = Preprocessing("half_pixel", placement, 114 / 255)
     width, height, left, top, _ = placed = letterboxed(image, (32, 48), rules)
     exact = np.full((48, 32, 3), 114.0)
-    exact[top : top + height, left : left + width] = cv2.resize(pixels.astype(float), (width, height))
+    exact[top : top + height, left : left + width] = cv2.resize(pixels, (width, height))
     levels = 255 * resize(Frame(pixels, placed), Shape(3, 48, 32), rules).transpose(1, 2, 0)
-    np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
-    np.testing.assert_allclose(levels, exact, atol=0.51)
+    np.testing.assert_allclose(levels, exact, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import darkserve
 from darkserve.engines.engine import MAX_CANDIDATES, Boxes, Selection
 from darkserve.engines.nms import corners
-from darkserve.runtime.tiling import MAX_TILES, OVERLAP, Window, merge, windows
+from darkserve.runtime.merging import merge
+from darkserve.runtime.tiling import MAX_TILES, OVERLAP, Window, windows
 from tests.networks import scene
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkserve.compat.rows import OBJECTNESS, SCORES, suppressed
+from darkserve.compat.rows import suppressed
+from darkserve.engines.box_table import OBJECTNESS, SCORES
 from darkserve.errors import OptionError
 
 Box = tuple[float, float, float, float]  # centre x, y, width, height

@@ -10,7 +10,7 @@ import numpy as np
 
 from darkserve.compat.darknet.boxes import DETECTION, DETNUMPAIR, detections_of
 from darkserve.compat.darknet.images import IMAGE, floats_at, pixels_of, resized
-from darkserve.compat.rows import OBJECTNESS, SCORES, head_rows
+from darkserve.engines.box_table import OBJECTNESS, SCORES, box_table
 from darkserve.engines.choose import choose_device
 from darkserve.engines.postprocess import to_image
 from darkserve.errors import DarkserveError, ImageError, ModelError, OptionError
@@ -74,11 +74,9 @@ class Network:
         self.runner.require("detect")
         graph = self.runner.graph
         size = parse_count("w", w), parse_count("h", h)
-        assert graph.detector
         if map:
             raise OptionError("map must be None. For a WordTree's map, use darkserve.load(..., class_map=FILE)")
-        heads = zip(graph.detector.heads, self.last(), strict=True)
-        rows = np.concatenate([head_rows(graph, head, output[index], thresh, hier) for head, output in heads])
+        rows = box_table(graph, [output[index] for output in self.last()], thresh, hier)
         rows = rows[rows[:, OBJECTNESS] > thresh]
         rows[:, SCORES][:, list(self.skipped_classes)] = 0
         if letter:

@@ -8,7 +8,7 @@ import numpy as np
 from darkserve.compat.dnn.net import Net, per_channel
 from darkserve.compat.dnn.opencv import as_array, opencv
 from darkserve.compat.dnn.reading import darknet_files, readNetFromDarknet
-from darkserve.compat.rows import SCORES
+from darkserve.engines.box_table import SCORES
 from darkserve.errors import ImageError, WrongTaskError
 
 _LARGEST_SIDE = 2**30  # an untrained network's box can be infinite
@@ -86,18 +86,27 @@ class DetectionModel:
         if not isinstance(frame, np.ndarray) or not frame.size:
             raise ImageError("The frame is empty or not an array. cv2.imread gives None for a file it cannot read.")
         size = self._net.input_shape[:0:-1] if self._size is None else self._size
+        if self._only_resizes(frame, size):
+            found = self._net.outputs_on_gpu(self._names, frame[..., ::-1] if self._swap else frame, (size[0], size[1]))
+            if found is not None:
+                return found
         blob = opencv("blobFromImage")(frame, 1.0, size, self._mean, self._swap, self._crop)
         blob *= per_channel(self._scale, blob.shape[1]) if np.size(self._scale) > 1 else np.float32(self._scale)
         self._net.setInput(blob)
         return self._net.outputs(self._names, nms=False)
+
+    def _only_resizes(self, frame: np.ndarray, size: Any) -> bool:
+        """Whether the blob is a colour frame, stretched, over 255."""
+        usual = frame.shape[2:] == (3,) and all(isinstance(side, int) and side > 0 for side in size)
+        plain_scale = isinstance(self._scale, float) and np.float32(self._scale) == np.float32(1 / 255)
+        return usual and plain_scale and not self._crop and not np.any(self._mean)
 
     def detect(self, frame: Any, confThreshold: float = 0.5, nmsThreshold: float = 0.0) -> tuple[Any, Any, Any]:
         """Class ids, scores, and boxes as left, top, width and height; three empty tuples if there are none."""
         if not self._net.is_detector:
             raise WrongTaskError("This network has no detection head. Use predict")
         frame = as_array(frame)
-        rows = np.concatenate(self.predict(frame))
-        rows = rows[rows[:, SCORES].max(axis=1) >= confThreshold]
+        rows = np.concatenate([_passing(head, confThreshold) for head in self.predict(frame)])
         class_ids, scores = rows[:, SCORES].argmax(axis=1).astype(np.int32), rows[:, SCORES].max(axis=1)
         boxes, kept = _rectangles(rows[:, :4], np.array(frame.shape[1::-1])), list(range(len(rows)))
         if nmsThreshold:
@@ -106,6 +115,12 @@ class DetectionModel:
                 survivors = opencv("NMSBoxes")(boxes[members], scores[members], confThreshold, nmsThreshold)
                 kept += members[list(np.ravel(survivors))].tolist()
         return (class_ids[kept], scores[kept], boxes[kept]) if kept else ((), (), ())
+
+
+def _passing(rows: np.ndarray, threshold: float) -> np.ndarray:
+    """Those with a score that reaches the threshold. NumPy is several times as slow to find each row's best."""
+    scores = rows[:, SCORES]
+    return rows[np.unique(np.flatnonzero(scores >= threshold) // scores.shape[1])]
 
 
 def _rectangles(boxes: np.ndarray, frame: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +12,16 @@ import numpy as np
 
 from darkserve.compat.dnn.layers import Layer, is_head, layers_of
 from darkserve.compat.dnn.opencv import as_array
-from darkserve.compat.rows import SCORES, head_rows, suppressed
+from darkserve.compat.rows import suppressed
+from darkserve.engines.box_table import SCORES, box_counts
 from darkserve.engines.choose import choose_device, choose_precision
+from darkserve.engines.engine import Frame, Placement
 from darkserve.errors import ModelError, OptionError
 from darkserve.formats.darknet.cfg import Section, read_cfg
 from darkserve.formats.darknet.network import build_network, read_darknet_weights
 from darkserve.formats.loader import runner_of_graph
 from darkserve.formats.locate import model_name
+from darkserve.graph.preprocessing import Preprocessing
 from darkserve.media.image import Size
 from darkserve.options import parse_count, suggestion
 from darkserve.runtime.runner import Runner
@@ -27,6 +32,7 @@ DNN_BACKEND_DEFAULT, DNN_BACKEND_OPENCV, DNN_BACKEND_CUDA = 0, 3, 5
 DNN_TARGET_CPU, DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16 = 0, 6, 7
 _OPENCL_FP16, _CPU_FP16 = 2, 10
 _SIZES_KEPT = 4  # each input size has its own engine, with its own copy of the weights
+_OPENCV_RESIZE = Preprocessing(resize="half_pixel")
 
 
 class _Filter(NamedTuple):
@@ -123,35 +129,66 @@ class Net:
         return self.outputs(names)
 
     def outputs(self, names: Iterable[str], nms: bool = True) -> tuple[np.ndarray, ...]:
-        known, wanted, start = self.getUnconnectedOutLayersNames(), list(names), time.perf_counter_ns()
+        indices = self._output_indices(names)
+        if self._blob is None:
+            raise OptionError("Call setInput before forward")
+        return self._run(self._runner((self._blob.shape[3], self._blob.shape[2])), self._blob, indices, nms)
+
+    def outputs_on_gpu(self, names: Iterable[str], pixels: np.ndarray, size: Size) -> tuple[np.ndarray, ...] | None:
+        """What `outputs` gives, with no NMS, for the blob of these pixels over 255. None unless a GPU can resize."""
+        indices = self._output_indices(names)
+        if not self.is_detector or pixels.dtype != np.uint8 or pixels.shape[2:] != (self.input_shape.channels,):
+            return None
+        runner = self._runner(size)
+        if runner.engine.gpu_index is None:
+            return None
+        return self._run(runner, [Frame(pixels, Placement(*size))], indices, nms=False)
+
+    def _output_indices(self, names: Iterable[str]) -> list[int]:
+        known = self.getUnconnectedOutLayersNames()
+        wanted = list(names)
         for name in wanted:
             if name not in known:
                 hint = suggestion(str(name), known) if self.getLayerId(name) < 0 else ""
                 raise OptionError(f"forward gives only the outputs, {', '.join(known)}, and not {name!r}.{hint}")
-        if self._blob is None:
-            raise OptionError("Call setInput before forward")
-        runner = self._runner((self._blob.shape[3], self._blob.shape[2]))
-        maps = runner.forward(self._blob)
-        found = tuple(self._output(runner, index, maps[index], nms) for index in map(known.index, wanted))
-        self._nanoseconds = time.perf_counter_ns() - start
-        return found
+        return [known.index(name) for name in wanted]
 
-    def _output(self, runner: Runner, index: int, maps: np.ndarray, nms: bool) -> np.ndarray:
-        graph = runner.graph
-        if not graph.detector:
-            flat = maps.shape[2:] == (1, 1) and any(section.name == "connected" for section in self._cfg.layers)
-            return maps.reshape(len(maps), -1) if flat else maps
-        threshold, limit = self._filters[index]
-        images = [head_rows(graph, graph.detector.heads[index], image, threshold) for image in maps]
-        for rows in images if nms and limit > 0 else ():
-            rows[:, SCORES][suppressed(rows[:, :4], rows[:, SCORES], limit)] = 0
-        return np.stack(images) if len(images) > 1 else images[0]
+    def _run(self, runner: Runner, inputs: Any, indices: list[int], nms: bool) -> tuple[np.ndarray, ...]:
+        start = time.perf_counter_ns()
+        found = (
+            self._head_rows(runner, inputs, indices, nms) if self.is_detector else self._maps(runner, inputs, indices)
+        )
+        self._nanoseconds = time.perf_counter_ns() - start
+        return tuple(found)
+
+    def _maps(self, runner: Runner, blob: np.ndarray, indices: list[int]) -> list[np.ndarray]:
+        (maps,) = runner.forward(blob)
+        flat = maps.shape[2:] == (1, 1) and any(section.name == "connected" for section in self._cfg.layers)
+        return [maps.reshape(len(maps), -1) if flat else maps] * len(indices)
+
+    def _head_rows(self, runner: Runner, inputs: Any, indices: list[int], nms: bool) -> list[np.ndarray]:
+        least = min(each.threshold for each in self._filters)
+        with runner.in_use():
+            tables = runner.engine.box_tables(inputs, least)
+        bounds = list(accumulate(box_counts(runner.graph), initial=0))
+        found = []
+        for index in indices:
+            threshold, limit = self._filters[index]
+            images = [table[bounds[index] : bounds[index + 1]] for table in tables]
+            for rows in images:
+                scores = rows[:, SCORES]
+                if threshold > least:
+                    scores[scores <= threshold] = 0
+                if nms and limit > 0:
+                    scores[suppressed(rows[:, :4], scores, limit)] = 0
+            found.append(np.stack(images) if len(images) > 1 else images[0])
+        return found
 
     def _runner(self, size: Size) -> Runner:
         if self._arrays is None:
             raise ModelError(f"{self._name} was read without its weights, so it cannot run")
         if (runner := self._runners.pop(size, None)) is None:
-            graph = build_network(self._cfg, self._arrays, size=size).graph
+            graph = replace(build_network(self._cfg, self._arrays, size=size).graph, preprocessing=_OPENCV_RESIZE)
             if len(self._runners) == _SIZES_KEPT:
                 self._runners.pop(next(iter(self._runners))).close()
             device, precision = _device_and_precision(self._target)

@@ -12,14 +12,19 @@ from darkserve.errors import ImageError
 
 
 def device_pixels(source: object, reverse_channels: bool) -> DevicePixels:
-    with driver.our_errors():
-        array = cupy.from_dlpack(source)
-        with array.device:  # the maker's work is ordered before this stream, and before none of ours
+    try:
+        array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
+        device = array.device
+        with device:  # the maker's work is ordered before this stream, and before none of ours
             cupy.cuda.get_current_stream().synchronize()
-    if array.dtype != np.uint8 or array.ndim != 3 or not array.size:
-        raise ImageError(f"An array on a GPU must be (height, width, channels) uint8, not {array.shape} {array.dtype}")
+    except Exception:
+        with driver.our_errors():  # not around the calls, where it would take as long as they do
+            raise
+    shape = array.shape
+    if array.dtype.char != "B" or len(shape) != 3 or 0 in shape:
+        raise ImageError(f"An array on a GPU must be (height, width, channels) uint8, not {shape} {array.dtype}")
     array = array[..., ::-1] if reverse_channels else array
-    return DevicePixels(array.device.id, array.data.ptr, array.shape, array.strides, partial(_download, array))
+    return DevicePixels(device.id, array.data.ptr, shape, array.strides, partial(_download, array))
 
 
 def _download(array: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from darkserve.engines.box_table import SCORES, box_counts
 from darkserve.engines.cuda import driver, staging
 from darkserve.engines.cuda.network import Network, Request, bucket
 from darkserve.engines.cuda.pre_post import Header, Purpose
@@ -115,6 +116,21 @@ class CudaEngine:
         work = _Work("classify", size, partial(_read_scores, size))
         with self._gpu.current():
             return self._answer(work, [self._task(frame, _NO_BOXES) for frame in frames])
+
+    def box_tables(self, inputs: np.ndarray | Sequence[Frame], threshold: float) -> list[np.ndarray]:
+        graph = self.network.graph
+        assert graph.detector
+        shape = (sum(box_counts(graph)), SCORES.start + graph.detector.classes)
+        words = shape[0] * shape[1]
+        selection = Selection(threshold)
+        with self._gpu.current():
+            if isinstance(inputs, np.ndarray):
+                tasks = _plane_tasks(inputs, selection)
+            else:
+                tasks = [self._task(frame, selection) for frame in inputs]
+            purpose: Purpose = "table of planes" if isinstance(inputs, np.ndarray) else "table"
+            found = self._answer(_Work(purpose, words, partial(_read_scores, words)), tasks)
+        return [each.values.reshape(shape) for each in found]
 
     def _task(self, frame: Frame, selection: Selection) -> Task:
         pixels, placement = frame
@@ -236,9 +252,9 @@ class CudaEngine:
                 network.workspace.release(network)
 
 
-def _plane_tasks(x: np.ndarray) -> list[Task]:
+def _plane_tasks(x: np.ndarray, selection: Selection = _NO_BOXES) -> list[Task]:
     planes = np.ascontiguousarray(x, np.float32).view(np.uint8)
-    return [Task(upload_of(image), image.shape, _NOWHERE, _NO_BOXES) for image in planes]
+    return [Task(upload_of(image), image.shape, _NOWHERE, selection) for image in planes]
 
 
 def _read_scores(count: int, results: np.ndarray, precision: Precision) -> list[Scores]:

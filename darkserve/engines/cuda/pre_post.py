@@ -1,5 +1,6 @@
 """Pre- and post-processing: resizing or plain planes before the network; NMS or plain planes after it."""
 
+from collections.abc import Sequence
 from ctypes import sizeof
 from typing import Literal, NamedTuple
 
@@ -9,9 +10,9 @@ from darkserve.engines.cuda.launch import Launch, LaunchContext, blocks
 from darkserve.engines.engine import MAX_CANDIDATES
 from darkserve.graph.dtype import VECTOR, DType
 from darkserve.graph.graph import Graph
-from darkserve.graph.plan import Plan
+from darkserve.graph.plan import Plan, View
 
-Purpose = Literal["forward", "detect", "classify"]
+Purpose = Literal["forward", "detect", "classify", "table", "table of planes"]
 SCRATCH_BYTES = MAX_CANDIDATES * (2 * 8 + 16 + 4)  # for each image: `Scratch` in kernels/detect.cu
 THREADS, SEARCH_THREADS, SUPPRESS_THREADS = 256, 128, 512
 
@@ -44,42 +45,70 @@ def pre_post_launches(
 ) -> tuple[list[Launch], list[Launch]]:
     if purpose is None:
         return [], []
-    header, (channels, height, width) = Header(context.overflow, context.batch), plan.input.shape
-    jobs, flags, source = Pointer(header.jobs), Pointer(context.overflow), context.map(plan.input)
+    takes_planes = purpose in ("forward", "table of planes")
+    first = _from_planes(plan, context) if takes_planes else _resize(graph, plan, context, yuv)
     if purpose == "forward":
-        grid = blocks(plan.input.padded_channels * height * width, THREADS), context.batch
-        first = Launch(context.module("movement"), "from_planes", grid, THREADS, (jobs, source, flags))
-    else:
-        grid = blocks(height * width, THREADS), context.batch
-        rules = graph.preprocessing
-        module = context.module("resize", CHANNELS=channels, HALF_PIXEL=rules.resize == "half_pixel", YUV=yuv)
-        first = Launch(module, "resize", grid, THREADS, (jobs, source, float(rules.padding)))
-    last = []
-    if purpose != "forward" and context.dtype is DType.FP32:
-        for view in plan.outputs if purpose == "detect" else plan.outputs[-1:]:
-            grid = blocks(view.shape.height * view.shape.width * view.padded_channels, VECTOR * THREADS), context.batch
-            last.append(
-                Launch(context.module("movement"), "flag_not_finite", grid, THREADS, (context.map(view), flags))
-            )
+        return [first], _to_planes(plan.outputs, context)
+    views = plan.outputs[-1:] if purpose == "classify" else plan.outputs
+    checks = [_finite_check(view, context) for view in views if context.dtype is DType.FP32]
+    if purpose == "classify":
+        return [first], checks + _to_planes(views, context)
     if purpose == "detect":
-        detector = detector_argument(graph, plan, context)
-        module = context.module("detect", HEADS=len(plan.outputs), MAX_CANDIDATES=MAX_CANDIDATES)
-        common = detector, jobs, Pointer(header.counts), Pointer(scratch)
-        # Enough warps to fill the card, so that few boxes queue for one: a walk down a tree is long.
-        warps = min(
-            detector.boxes, max(blocks(detector.boxes, 32), 32 * context.device.multiprocessors // context.batch)
-        )
-        grid = blocks(32 * warps, SEARCH_THREADS), context.batch
-        return [first], [
-            *last,
-            Launch(module, "find_candidates", grid, SEARCH_THREADS, common),
-            Launch(module, "suppress", (context.batch,), SUPPRESS_THREADS, (*common, flags)),
-        ]
+        return [first], checks + _detect(graph, plan, context, scratch)
+    return [first], [*checks, _box_table(graph, plan, context)]
+
+
+def _jobs(context: LaunchContext) -> Pointer:
+    return Pointer(Header(context.overflow, context.batch).jobs)
+
+
+def _from_planes(plan: Plan, context: LaunchContext) -> Launch:
+    _, height, width = plan.input.shape
+    grid = blocks(plan.input.padded_channels * height * width, THREADS), context.batch
+    arguments = _jobs(context), context.map(plan.input), Pointer(context.overflow)
+    return Launch(context.module("movement"), "from_planes", grid, THREADS, arguments)
+
+
+def _resize(graph: Graph, plan: Plan, context: LaunchContext, yuv: bool) -> Launch:
+    channels, height, width = plan.input.shape
+    rules = graph.preprocessing
+    module = context.module("resize", CHANNELS=channels, HALF_PIXEL=rules.resize == "half_pixel", YUV=yuv)
+    grid = blocks(height * width, THREADS), context.batch
+    return Launch(module, "resize", grid, THREADS, (_jobs(context), context.map(plan.input), float(rules.padding)))
+
+
+def _finite_check(view: View, context: LaunchContext) -> Launch:
+    grid = blocks(view.shape.height * view.shape.width * view.padded_channels, VECTOR * THREADS), context.batch
+    arguments = context.map(view), Pointer(context.overflow)
+    return Launch(context.module("movement"), "flag_not_finite", grid, THREADS, arguments)
+
+
+def _to_planes(views: Sequence[View], context: LaunchContext) -> list[Launch]:
+    launches = []
     start = 0
-    for view in plan.outputs if purpose == "forward" else plan.outputs[-1:]:
+    for view in views:
         grid = blocks(view.shape.size, THREADS), context.batch
-        last.append(
-            Launch(context.module("movement"), "to_planes", grid, THREADS, (jobs, context.map(view), flags, start))
-        )
+        arguments = _jobs(context), context.map(view), Pointer(context.overflow), start
+        launches.append(Launch(context.module("movement"), "to_planes", grid, THREADS, arguments))
         start += view.shape.size
-    return [first], last
+    return launches
+
+
+def _detect(graph: Graph, plan: Plan, context: LaunchContext, scratch: int) -> list[Launch]:
+    detector = detector_argument(graph, plan, context)
+    module = context.module("detect", HEADS=len(plan.outputs), MAX_CANDIDATES=MAX_CANDIDATES)
+    common = detector, _jobs(context), Pointer(Header(context.overflow, context.batch).counts), Pointer(scratch)
+    # Enough warps to fill the card, so that few boxes queue for one: a walk down a tree is long.
+    warps = min(detector.boxes, max(blocks(detector.boxes, 32), 32 * context.device.multiprocessors // context.batch))
+    grid = blocks(32 * warps, SEARCH_THREADS), context.batch
+    return [
+        Launch(module, "find_candidates", grid, SEARCH_THREADS, common),
+        Launch(module, "suppress", (context.batch,), SUPPRESS_THREADS, (*common, Pointer(context.overflow))),
+    ]
+
+
+def _box_table(graph: Graph, plan: Plan, context: LaunchContext) -> Launch:
+    detector = detector_argument(graph, plan, context)
+    module = context.module("box_table", HEADS=len(plan.outputs), DISTANCES=False)
+    grid = blocks(32 * detector.boxes, THREADS), context.batch
+    return Launch(module, "box_table", grid, THREADS, (detector, _jobs(context), Pointer(context.overflow)))

@@ -75,7 +75,7 @@ class Peer:
         if not message.jpeg:
             return self._arena.array(message.offset, message.shape)
         length, orientation = message.jpeg
-        return checked_jpeg(self._arena.array(message.offset, (length,)), message.shape, orientation)
+        return checked_jpeg(self._arena.array(message.offset, (length,)), orientation)
 
     def reply(self, requests: list[PeerRequest]) -> None:
         """Sends the outcomes of one batch, after the builder for their rows if the worker lacks it."""

@@ -45,7 +45,7 @@ class Gateway:
 
         begun = time.monotonic()
         warnings: list[str] = []
-        pixels, jpeg = await self._store_image(image, version, options, lease, warnings)
+        pixels, jpeg = await self._store_image(image, version, lease, warnings)
         decoded = time.monotonic()
         alone = last_crash == Progress.IN_BATCH
         request = Submit(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
@@ -65,13 +65,11 @@ class Gateway:
         self,
         image: bytes,
         version: Version,
-        options: DetectOptions | ClassifyOptions,
         lease: RequestLease,
         warnings: list[str],
     ) -> tuple[Pixels, tuple[int, int] | None]:
         """Puts the pixels in the lease's block or, for a GPU that will decode it, the file."""
-        tiled = type(options) is DetectOptions and options.tile
-        jpeg = for_device(image, self._max_pixels) if version.takes_jpeg and not tiled else None
+        jpeg = for_device(image, self._max_pixels) if version.takes_jpeg else None
         if jpeg:
             lease.block(jpeg.data.shape)[...] = jpeg.data
             return jpeg, (len(image), jpeg.orientation)

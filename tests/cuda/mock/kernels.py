@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from darkserve.engines.box_table import box_table
 from darkserve.engines.cuda import arguments
 from darkserve.engines.cuda.arguments import (
     BlockWeights,
@@ -429,9 +430,8 @@ def _head(k, head):
     )
 
 
-@kernel(_detector, Pointer, Pointer, Pointer, Pointer)
-def suppress(k, detector, jobs, _counts, _scratch, overflow):
-    images, heads, power = k.grid[0], tuple(_head(k, head) for head in detector.heads), detector.distance_power
+def _graph_and_outputs(k, detector, images):
+    heads, power = tuple(_head(k, head) for head in detector.heads), detector.distance_power
     class_map = k.array(detector.class_map, np.int32, detector.classes) if detector.class_map else None
     graph = SimpleNamespace(
         detector=Detector(heads, distance_power=None if power < 0 else power, class_map=class_map),
@@ -439,7 +439,23 @@ def suppress(k, detector, jobs, _counts, _scratch, overflow):
         input_shape=ops.Shape(0, detector.input_height, detector.input_width),
         preprocessing=DARKNET,
     )
-    outputs = [k.planes(head.map, images) for head in detector.heads]
+    return graph, [k.planes(head.map, images) for head in detector.heads]
+
+
+@kernel(_detector, Pointer, Pointer, names=["box_table"])
+def _box_table(k, detector, jobs, overflow):
+    graph, outputs = _graph_and_outputs(k, detector, k.images)
+    for image, job in k.jobs(jobs):
+        k.array(job.summary, np.int32, 1)[0] = failed = k.array(overflow, np.int32, k.images)[image]
+        if not failed:
+            table = box_table(graph, [output[image] for output in outputs], job.threshold, job.hier_thresh)
+            k.array(job.summary + SUMMARY_BYTES, np.float32, *table.shape)[:] = table
+
+
+@kernel(_detector, Pointer, Pointer, Pointer, Pointer)
+def suppress(k, detector, jobs, _counts, _scratch, overflow):
+    images = k.grid[0]
+    graph, outputs = _graph_and_outputs(k, detector, images)
     for image, job in k.jobs(jobs, images):
         allowed = k.array(job.allowed, bool, detector.classes) if job.allowed else None
         limits = job.max_detections, job.hier_thresh, bool(job.best_class)

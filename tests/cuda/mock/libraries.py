@@ -18,7 +18,7 @@ import pytest
 from darkserve.engines import cuda as package
 from darkserve.engines.cuda import cache, diagnosis, nvrtc
 from tests.cuda.mock import jpeg  # noqa: F401 (it registers its kernels)
-from tests.cuda.mock.arrays import asarray
+from tests.cuda.mock.arrays import Array, asarray
 from tests.cuda.mock.card import MIB, CudaError, Event, Stream, latest_first
 from tests.cuda.mock.kernels import KERNELS, Kernel
 
@@ -315,7 +315,9 @@ def _cupy(card, driver, major):
         get_elapsed_time=lambda start, stop: 1000 * (stop.time - start.time),
     )
     cuda.Stream.null = card.default_stream
-    return SimpleNamespace(cuda=cuda, asarray=partial(asarray, card), from_dlpack=lambda x: x, __version__="14.0.0")
+    return SimpleNamespace(
+        cuda=cuda, ndarray=Array, asarray=partial(asarray, card), from_dlpack=lambda x: x, __version__="14.0.0"
+    )
 
 
 def _driver_library(card, driver):

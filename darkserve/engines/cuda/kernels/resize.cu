@@ -10,23 +10,31 @@ struct Taps {
     DEVICE Taps(int step, int source, int resized, bool paired = false) {
         step = min(max(step, 0), resized - 1);
 #if HALF_PIXEL
-        const long long position = max((2ll * step + 1) * source - resized, 0ll), unit = 2ll * resized;
-        first = position / unit;
-        share = first < source - 1 ? (float)(position - first * unit) / unit : 0;
+        const float position = (float)((2ll * step + 1) * source - resized) / (float)(2ll * resized);
 #else
         const float ratio = (float)(source - 1) / max(resized - 1, 1);
         const float position = step == resized - 1 ? source - 1 : __fmul_rn(step, ratio);
-        first = min((int)position, source - 1);
-        share = position - floorf(position);
 #endif
-        second = paired ? 2 * step + 1 : min(first + 1, source - 1);
-        first = paired ? 2 * step : first;
+        const int whole = floorf(position);
+        first = paired ? 2 * step : min(max(whole, 0), source - 1);
+        second = paired ? 2 * step + 1 : min(whole + 1, source - 1);
+        share = position - floorf(position);
     }
 
     DEVICE float mix(float a, float b) const { return (1 - share) * a + share * b; }
+    DEVICE int2 in_2048ths() const { return {__float2int_rn(2048 * (1 - share)), __float2int_rn(2048 * share)}; }
 };
 
-DEVICE float to_fraction(float level) { return (HALF_PIXEL ? rintf(level) : level) * (1.f / 255); }
+// From four levels, by line and then column, to a value from 0 to 1.
+DEVICE float blend(const Taps& lines, const Taps& columns, int a, int b, int c, int d) {
+#if HALF_PIXEL
+    const int2 across = columns.in_2048ths(), down = lines.in_2048ths();
+    const int upper = (a * across.x + b * across.y) >> 4, lower = (c * across.x + d * across.y) >> 4;
+    return (((upper * down.x >> 16) + (lower * down.y >> 16) + 2) >> 2) * (1.f / 255);
+#else
+    return lines.mix(columns.mix(a, b), columns.mix(c, d)) * (1.f / 255);
+#endif
+}
 
 // The colour of a video frame: a U and a V byte for each 2x2 pixels. engines/engine.py defines the arithmetic.
 // Mirrors `Chroma` in arguments.py.
@@ -38,7 +46,7 @@ struct Chroma {
 };
 
 struct Rgb {
-    float channels[3];
+    int channels[3];
 
     // One pixel of a video frame.
     DEVICE Rgb(const Job& job, const Chroma& c, int line, int column) {
@@ -63,11 +71,13 @@ extern "C" __global__ void resize(const Job* __restrict__ jobs, const Map out, f
         job.repeat_edges || ((unsigned)across < job.placed_width && (unsigned)down < job.placed_height);
     const Taps columns(across, job.width, job.placed_width);
     const Taps lines(down, job.height, job.placed_height, job.paired_lines);
-    auto line = [&](int index, int channel) {
-        const unsigned char* start = (const unsigned char*)job.input + (long long)index * job.line_step;
-        start += (long long)channel * job.channel_step;
-        return columns.mix(__ldg(start + (long long)columns.first * job.pixel_step),
-                           __ldg(start + (long long)columns.second * job.pixel_step));
+    auto level = [&](int line, int column, int channel) {
+        const unsigned char* start = (const unsigned char*)job.input + (long long)line * job.line_step;
+        return __ldg(start + (long long)channel * job.channel_step + (long long)column * job.pixel_step);
+    };
+    auto value = [&](int c) {
+        return blend(lines, columns, level(lines.first, columns.first, c), level(lines.first, columns.second, c),
+                     level(lines.second, columns.first, c), level(lines.second, columns.second, c));
     };
     struct __align__(4 * sizeof(Element)) Four {
         Element channels[4];
@@ -80,12 +90,11 @@ extern "C" __global__ void resize(const Job* __restrict__ jobs, const Map out, f
             auto at = [&](int line, int column) { return Rgb(job, chroma, line, column); };
             const Rgb corners[4] = {at(lines.first, columns.first), at(lines.first, columns.second),
                                     at(lines.second, columns.first), at(lines.second, columns.second)};
-            auto along = [&](int k, int c) { return columns.mix(corners[k].channels[c], corners[k + 1].channels[c]); };
-            UNROLL for (int c = 0; c < 3; c++) values[c] = to_fraction(lines.mix(along(0, c), along(2, c)));
+            UNROLL for (int c = 0; c < 3; c++)
+                values[c] = blend(lines, columns, corners[0].channels[c], corners[1].channels[c],
+                                  corners[2].channels[c], corners[3].channels[c]);
         } else {
-            UNROLL for (int c = first; c < min(first + 8, CHANNELS); c++)
-                values[c - first] =
-                    covered ? to_fraction(lines.mix(line(lines.first, c), line(lines.second, c))) : padding;
+            UNROLL for (int c = first; c < min(first + 8, CHANNELS); c++) values[c - first] = covered ? value(c) : padding;
         }
         const Vector vector = Narrower()(values);
         target[first / 4] = ((const Four*)&vector)[0];
