@@ -1,7 +1,9 @@
 """The model that is timed, with its own weights or seeded ones, and the image that it is timed on."""
 
+import io
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.runner import Runner
 
 IMAGE_SIZE = (640, 480)
+MOST_FILE_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,24 @@ class Subject:
     name: str
     graph: Graph
     pixels: np.ndarray
+    file: bytes | None  # that holds those pixels
     seeded: SeededWeights | None
 
 
-def bench_pixels(image: Path | None, channels: int) -> np.ndarray:
-    """The file as it is; with none, the built-in model's sample at 640x480."""
-    if image is not None:
-        return decode(image, channels)
-    if channels > 4:  # no image file has so many
-        return np.random.default_rng(0).integers(0, 256, (*IMAGE_SIZE[::-1], channels), np.uint8)
+@cache
+def _sample_jpeg() -> bytes:
+    """The built-in model's sample at 640x480."""
+    file = io.BytesIO()
     with Image.open(shipped_cfgs()[BUILT_IN].with_name("sample.jpg")) as sample:
-        return decode(sample.resize(IMAGE_SIZE), channels)
+        sample.resize(IMAGE_SIZE).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
+def bench_pixels(image: Path | None, channels: int) -> np.ndarray:
+    """The file as it is; with none, the sample."""
+    if image is None and channels > MOST_FILE_CHANNELS:
+        return np.random.default_rng(0).integers(0, 256, (*IMAGE_SIZE[::-1], channels), np.uint8)
+    return decode(image or _sample_jpeg(), channels)
 
 
 def network_input(runner: Runner, pixels: np.ndarray) -> np.ndarray:
@@ -75,9 +85,10 @@ def prepare(
     shape = network.graph.input_shape
     takes_images = network.graph.detector or network.graph.output_shapes[-1][1:] == (1, 1)
     pixels = bench_pixels(image, shape.channels if takes_images else 3)
+    file = image.read_bytes() if image else _sample_jpeg() if shape.channels <= MOST_FILE_CHANNELS else None
     if weights:
         require_calibration(network.graph, precision, files.name)
-        return Subject(files.name, network.graph, pixels, None)
+        return Subject(files.name, network.graph, pixels, file, None)
     if not isinstance(outline.stored.definition, Cfg):
         raise ModelError(f"Seeded weights are for a cfg, and {files.path} has none")
     seeded = seeded_weights(outline.stored.definition, size=outline.spec.size)
@@ -89,7 +100,7 @@ def prepare(
         seeded = with_few_boxes(seeded, [output[0] for output in outputs], placement)
     network = with_class_map(seeded.network(), outline.class_map) if outline.class_map else seeded.network()
     graph = _calibrated(network.graph, files.name, pixels) if precision == "int8" else network.graph
-    return Subject(files.name, graph, pixels, seeded)
+    return Subject(files.name, graph, pixels, file, seeded)
 
 
 def _calibrated(graph: Graph, name: str, pixels: np.ndarray) -> Graph:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Measurement:
     precision: str
     batch: int
     forward_ms: float
+    from_file_ms: float | None
     end_to_end_ms: float | None
     images_per_s: float
     boxes: int | None
@@ -112,18 +114,18 @@ def measure(
     engine, model = runner.engine, Model(runner)
     x = _batch_of(network_input(runner, subject.pixels), batch)
     images = [subject.pixels.copy() for _ in range(batch)]  # one array would stay in the host's cache
-    calls: dict[str | None, Callable[[], object]] = {
-        "detect": partial(model.detect_batch, images),
-        "classify": partial(model.classify_batch, images),
-        None: partial(model.forward, x),
-    }
-    call, forward_ms = calls[runner.task], engine.time_forward(x)
+    calls: dict[str | None, Callable[[Any], object]] = {"detect": model.detect_batch, "classify": model.classify_batch}
+    run = calls.get(runner.task)
+    call = partial(run, images) if run else partial(model.forward, x)
+    forward_ms = engine.time_forward(x)
+    files = [bytes(bytearray(subject.file)) for _ in range(batch)] if subject.file else None
     return Measurement(
         model=subject.name,
         device=engine.device,
         precision=engine.precision,
         batch=batch,
         forward_ms=forward_ms,
+        from_file_ms=median_ms(partial(run, files), seconds) if run and files else None,
         end_to_end_ms=median_ms(call, seconds) if runner.task else None,
         images_per_s=batch * _calls_per_second(call, seconds),
         boxes=len(model.detect_batch(images)[0]) if runner.task == "detect" else None,

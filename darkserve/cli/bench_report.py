@@ -83,6 +83,7 @@ def print_text(measurements: Sequence[Measurement], title: str) -> None:
         "Precision": [row.precision for row in measurements],
         "Batch>": [str(row.batch) for row in measurements],
         "Forward ms>": [_figure(row.forward_ms) for row in measurements],
+        "From file ms>": [_figure(row.from_file_ms) for row in measurements],
         "Speed-up>": [_figure(row.speed_up, "x") for row in measurements],
         "FLOPs in int8>": ["-" if row.int8_share is None else f"{row.int8_share:.1%}" for row in measurements],
         "TFLOP/s>": [_figure(row.tflops) for row in measurements],

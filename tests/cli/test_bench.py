@@ -56,7 +56,7 @@ def test_half_times_both_precisions_at_each_batch(tmp_path):
     ]
     for line in lines:
         assert (line["model"], line["device"], line["seeded"], line["check"]["passed"]) == ("net", "cpu", True, True)
-        assert min(line["forward_ms"], line["end_to_end_ms"], line["images_per_s"]) > 0
+        assert min(line["forward_ms"], line["from_file_ms"], line["end_to_end_ms"], line["images_per_s"]) > 0
         assert 5 <= line["boxes"] <= 50
     full, half = lines[:2]
     assert half["speed_up"] == pytest.approx(full["forward_ms"] / half["forward_ms"], rel=1e-3)
@@ -84,7 +84,7 @@ def test_int8_may_differ_from_its_simulation_as_another_rounding_would_and_no_mo
 
 def test_a_network_with_no_head_has_no_end_to_end_time(tmp_path):
     (line,) = json_lines("bench", write_cfg(tmp_path), "--layers", "--device", "reference", "--seconds", 0.02)
-    assert (line["end_to_end_ms"], line["boxes"]) == (None, None)
+    assert (line["from_file_ms"], line["end_to_end_ms"], line["boxes"]) == (None, None, None)
     assert [kernel["layer"] for kernel in line["layers"]] == [0, 1, 2, 3]
     assert all(kernel["tflops"] > 0 and kernel["gb_per_s"] > 0 for kernel in line["layers"])
 

@@ -1,14 +1,18 @@
 """Resize, box decoding and NMS on the GPU against their NumPy definitions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from darkserve.engines.box_table import box_table
 from darkserve.engines.cuda import device_pixels, open_engine
 from darkserve.engines.engine import MAX_CANDIDATES, Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize
 from darkserve.graph import ops
 from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.preprocessing import Preprocessing
 from tests.graph.cases import Net
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_fallback")]
@@ -82,6 +86,16 @@ def test_too_many_candidates_keep_the_best(classes):
     assert found[0].truncated
 
 
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_table_of_every_box(name, precision):
+    graph, values = fixed_outputs(HEADS[name])
+    engine, want = open_engine(graph, precision, 0), box_table(graph, values, 0.05)
+    frame = Frame(np.zeros((20, 20, 3), np.uint8), Placement(48, 32))
+    for got in *engine.box_tables(np.zeros((2, 3, 32, 48), np.float32), 0.05), *engine.box_tables([frame], 0.05):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
 def test_equal_scores_rank_by_position():
     graph, values = fixed_outputs(Detector((AnchorHead(80, ANCHORS),)), side=19, levels=1e-3)
     frame, selection = Frame(np.zeros((8, 8, 3), np.uint8), Placement(48, 32)), Selection(0, nms=0, max_detections=300)
@@ -92,9 +106,11 @@ def test_equal_scores_rank_by_position():
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4, 11])
-def test_resize(channels):
+@pytest.mark.parametrize("rules", [Preprocessing(), Preprocessing("half_pixel", "centre", 114 / 255)])
+def test_resize(channels, rules):
     net, random = Net(channels, 26, 34), np.random.default_rng(0)
     graph = net.finish(net.add(ops.Gather(np.arange(channels * 26 * 34, dtype=np.int32).reshape(-1, 1, 1)), 0))
+    graph = replace(graph, preprocessing=rules)
     placements = [Placement(34, 26), Placement(34, 15, 0, 5), Placement(41, 25, -3, 0, True), Placement(1, 26, 16, 0)]
     sizes = [(240, 320), (26, 34), (1, 7), (1100, 900)]
     frames = [
@@ -103,7 +119,7 @@ def test_resize(channels):
         for placement in placements
     ]
     for got, frame in zip(open_engine(graph, "fp32", 0).classify(frames), frames, strict=True):
-        np.testing.assert_allclose(got.values, resize(frame, graph.input_shape).ravel(), atol=1e-6)
+        np.testing.assert_allclose(got.values, resize(frame, graph.input_shape, rules).ravel(), atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["plain", "planar", "cropped", "reversed"])

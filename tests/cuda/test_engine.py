@@ -166,9 +166,9 @@ def test_a_slot_is_idle_after_an_error(new_workspace):
     workspace = new_workspace()
     with workspace.gpu.current():
         with suppress(MemoryError), workspace.slot() as slot:
-            outgoing, staged, _ = slot.reserve()
+            outgoing, staged = slot.reserve_images()
             for _ in range(20):
-                driver.copy(staged.address, outgoing.address, staged.size, slot.stream)
+                driver.copy(staged.address, outgoing.address, outgoing.size, slot.stream)
             raise MemoryError
         assert slot.stream.done
 

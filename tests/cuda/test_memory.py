@@ -18,6 +18,7 @@ from darkserve.graph import columns, ops
 from darkserve.graph.dtype import DType
 from darkserve.graph.graph import GraphBuilder
 from darkserve.graph.int8 import calibrated_by_peaks
+from darkserve.media.decode import for_device
 from darkserve.options import DetectOptions
 from darkserve.quantization.ranges import int8_levels
 from tests import networks
@@ -28,6 +29,7 @@ CFG = Path(__file__).parents[2] / "cfg"
 T4 = "Tesla T4", 75
 LIMITS = {"fp32": 1e-5, "fp16": 3e-3, "int8": 5e-2}
 FULL_HD = networks.scene(size=(1920, 1080))
+FULL_HD_JPEG = for_device(networks.encoded(FULL_HD, "JPEG"), 10**8)
 
 
 def packed(graph):
@@ -151,21 +153,32 @@ def test_large_results_and_large_images_run_in_full_batches(pixels, options, moc
 
 
 @pytest.mark.parametrize(
-    ("free", "pages", "sizes"), [(0, False, [12, 2]), (150 * MIB, True, [12, 2]), (300 * MIB, True, [12])]
+    ("free", "pages", "sizes"), [(0, False, [6, 6]), (150 * MIB, True, [6, 6]), (300 * MIB, True, [12])]
 )
 def test_large_images_run_in_smaller_batches_on_a_full_card(free, pages, sizes, mock_card, detector_cfg):
-    """A staging buffer starts with room for ten, which run as a batch of twelve."""
+    """A staging buffer starts with room to decode six."""
     card, runner = mock_card(*T4, pages=pages, tunes=False), open_runner(detector_cfg, device="cuda")
     runner.warm(12)
     card.taken = card.free - free
-    assert detect(runner, [FULL_HD] * 12) == [["red"]] * 12
+    assert detect(runner, [FULL_HD_JPEG] * 12) == [["red"]] * 12
     assert (batches(card), card.paged) == (sizes, False)
 
 
 def test_staging_takes_only_a_share_of_a_small_card(mock_card, detector_cfg):
     card, runner = mock_card(*T4, memory=GIB), open_runner(detector_cfg, device="cuda")
-    assert detect(runner, [FULL_HD] * 12) == [["red"]] * 12
-    assert batches(card) == [12, 2]
+    assert detect(runner, [FULL_HD_JPEG] * 12) == [["red"]] * 12
+    assert batches(card) == [6, 6]
+
+
+@pytest.mark.parametrize("tile", [None, 2000])
+def test_a_jpeg_with_no_room_on_the_card_is_decoded_on_the_host(tile, mock_card, detector_cfg):
+    card, runner = mock_card(*T4, tunes=False), open_runner(detector_cfg, device="cuda")
+    photo = for_device(networks.encoded(networks.scene(size=(4800, 3200)), "JPEG"), 10**8)
+    expected = detect(open_runner(detector_cfg, device="reference"), [photo], tile=tile)
+    runner.warm()
+    card.taken = card.free
+    assert detect(runner, [photo], tile=tile) == expected != [[]]
+    assert not any(kernel.name.startswith("jpeg") for kernel in card.ran)
 
 
 def test_a_workspace_that_cannot_grow_keeps_what_it_has(mock_card, detector_cfg):
@@ -262,6 +275,6 @@ def test_yolov4_starts_on_a_4_gb_card_with_no_flag(pages, yolov4, mock_card, cap
     frames = [Frame(FULL_HD[:64, :64], Placement(608, 608))] * runner.max_batch
     network, allocations = runner.engine.network, card.allocations
     for result in network.workspace._slots.queue:
-        result.incoming.host[:] = 0  # no kernel writes it here
+        result.reserve_jobs()[1].host[:] = 0  # no kernel writes it here
     runner.engine.detect(frames, [Selection()] * len(frames))
     assert (batches(card), card.allocations) == ([runner.max_batch], allocations)
