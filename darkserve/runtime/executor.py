@@ -17,6 +17,7 @@ from darkserve.runtime.request import OnDone, Request
 from darkserve.runtime.scheduler import Models, Scheduler
 
 IDLE_SECONDS = 0.1  # then a thread ends, so that it keeps neither the model nor the program alive
+MOST_THREADS = 4  # of its own, since each batch that runs on the CPU takes memory for its activations
 
 
 class Inbox(Protocol):
@@ -147,8 +148,8 @@ class Executor:
             self._inbox.wake()
 
     def _add_thread(self) -> None:
-        """Starts a thread, unless one is idle or there are as many as can run batches."""
-        if self._idle_threads or self._stopped or len(self._threads) >= self._models.concurrency:
+        """Starts a thread, unless one is idle or there are enough."""
+        if self._idle_threads or self._stopped or len(self._threads) >= min(self._models.concurrency, MOST_THREADS):
             return
         thread = threading.Thread(target=self._work, name="darkserve-executor", daemon=self._listening)
         try:
