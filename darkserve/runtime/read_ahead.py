@@ -18,8 +18,9 @@ Producer = Callable[[threading.Event], Generator[T, None, None]]  # it ends earl
 
 
 def one_after_another(producers: Iterable[Producer[T]], side_by_side: int) -> Generator[T, None, None]:
-    """Each runs on its own thread. With more than one side by side, the items must take pickling."""
-    stop, remaining = threading.Event(), iter(producers)
+    """Gives each producer's items in turn, from a thread for each. With several side by side, items must pickle."""
+    stop = threading.Event()
+    remaining = iter(producers)
     running: deque[_ReadAhead[T]] = deque()
     try:
         while True:
@@ -36,12 +37,15 @@ def one_after_another(producers: Iterable[Producer[T]], side_by_side: int) -> Ge
 
 
 class _ReadAhead(Generic[T]):
-    """Until its turn comes, its items go to a temporary file: an hour of video gives 100,000 results."""
+    """Runs one producer. Until its turn, its items go to a temporary file: an hour of video gives 100,000 results."""
 
     def __init__(self, producer: Producer[T], stop: threading.Event, its_turn: bool) -> None:
-        self._stop, self._its_turn, self._changed = stop, its_turn, threading.Condition()
+        self._stop = stop
+        self._its_turn = its_turn
+        self._changed = threading.Condition()
         self._spool: IO[bytes] | None = None
-        self._spooled, self._ended = 0, False
+        self._spooled = 0
+        self._ended = False
         self._waiting: deque[T] = deque()
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._produce, args=(producer,), daemon=True, name="video")
