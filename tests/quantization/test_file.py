@@ -1,4 +1,7 @@
-"""The format. version1.safetensors must load as it does here for ever: never write it again."""
+"""The format.
+
+version1.safetensors and version2.safetensors must load as they do here for ever: never write them again.
+"""
 
 import hashlib
 import json
@@ -15,6 +18,7 @@ from darkserve.errors import ModelError
 from darkserve.formats.packed import sealed
 from darkserve.graph.int8 import as_int8
 from tests.networks import graph_of
+from tests.onnx_files.exports import picture
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
 
@@ -41,6 +45,29 @@ def test_the_version_1_file_still_means_the_same():
         found = model.detect(np.arange(96, dtype=np.uint8).reshape(4, 8, 3) * 2)
     assert found.paths == [["animal", "Hündin"], ["animal", "Hündin"], ["animal", "cat"], ["animal", "cat"]]
     assert found.scores.tolist() == pytest.approx([0.633918, 0.290657, 0.151795, 0.074514], abs=1e-5)
+
+
+def test_the_version_2_file_still_means_the_same():
+    with darkserve.load(VERSION_1.with_name("version2.safetensors"), device="reference") as model:
+        assert (model.version, model.input_size) == ("edc4417993ec", (32, 64))
+        found = model.detect(picture((32, 64))[:60], max_detections=2)
+    assert found.labels == ["Hündin", "cat"]
+    assert found.scores.tolist() == pytest.approx([0.365482, 0.361573], abs=1e-5)
+    np.testing.assert_allclose(found.boxes, [[0.4, 45.27, 16.07, 60], [14.81, 0, 32, 13.58]], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layer", "complaint"),
+    [
+        ({"kind": "concat", "inputs": [7]}, "not an earlier one"),
+        ({"kind": "slice", "inputs": [-1], "start": 0, "stop": 9}, "channels that its input lacks"),
+        ({"kind": "upsample", "inputs": [-1], "factor": 1024}, "too large"),
+        ({"kind": "later", "inputs": [-1]}, "its architecture is wrong"),
+    ],
+)
+def test_an_architecture_is_checked_even_with_a_right_checksum(tmp_path, layer, complaint):
+    fields = {"version": 2, "architecture": {"size": [64, 64], "channels": 3, "layers": [layer]}}
+    assert complaint in refusal(tmp_path / "a.safetensors", sealed(fields, {}))
 
 
 def test_int8_steps_in_version_1_still_mean_the_same(tmp_path):
