@@ -88,13 +88,13 @@ def decode(
     engine: what will run the pixels. A JPEG that it can decode is left to it, and an array on a GPU stays there.
     warnings: gains what is logged about this image, such as that only its first frame is read.
     """
+    if isinstance(source, np.ndarray):
+        return array_pixels(source, channels, max_pixels, bgr)
     warn = partial(_warn, source, warnings)
     if isinstance(source, str | os.PathLike):
         return _decode_path(source, channels, max_pixels, engine, warn)
     if isinstance(source, Image.Image):
         return _decode_pil(source, channels, max_pixels, engine, warn)
-    if isinstance(source, np.ndarray):
-        return array_pixels(source, channels, max_pixels, bgr)
     if isinstance(source, DevicePixels):
         stays = engine and source.shape[2] == channels
         return source if stays else array_pixels(decoded(source), channels, max_pixels, bgr)
@@ -117,11 +117,10 @@ def for_device(data: bytes, max_pixels: int) -> Jpeg | None:
     return _jpeg(np.frombuffer(data, np.uint8), *found) if found else None
 
 
-def checked_jpeg(data: np.ndarray, orientation: int) -> Jpeg:
-    """What `for_device` gave in another process, from its parts."""
+def checked_jpeg(data: np.ndarray, orientation: int) -> Jpeg | None:
+    """What `for_device` gave in another process, from its parts. None if the bytes have been overwritten since."""
     segments = split_header(data.data)
-    assert segments
-    return _jpeg(data, segments, orientation)
+    return _jpeg(data, segments, orientation) if segments and segments.baseline else None
 
 
 def _jpeg(data: np.ndarray, segments: Segments, orientation: int) -> Jpeg:

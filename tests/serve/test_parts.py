@@ -3,6 +3,7 @@
 import io
 import logging
 import mmap
+import socket
 import tracemalloc
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from darkserve.media.jpeg import plain_jpeg_size
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.runtime.result_builder import Ranking
 from darkserve.serve import setting_values as parsing
+from darkserve.serve.engine.peer import Peer
 from darkserve.serve.engine.shadows import Shadows
 from darkserve.serve.errors import OverloadedError, TooLargeError
 from darkserve.serve.ipc.memory import Arena, Progress, SharedCounters
@@ -148,6 +150,18 @@ def test_no_cache_keeps_the_classes_that_a_client_names():
     assert (
         DetectOptions(classes="a,b," * 1000).classes == DetectOptions(classes=["a", "b"] * 1000).classes == ("a", "b")
     )
+
+
+def test_an_engine_skips_a_dead_workers_jpeg_that_has_been_overwritten():
+    arena = Arena(4 * mmap.PAGESIZE)
+    data = jpeg()
+    arena.memory[: len(data)] = data
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        for number, offset in enumerate([2 * mmap.PAGESIZE, 0]):
+            theirs.sendall(pack(Submit(number, "m", offset, NOISE.shape, DetectOptions(), False, (len(data), 1))))
+        (request,), _ = Peer(ours, arena, None).receive(print)
+    assert (request.id, request.pixels.shape) == (1, NOISE.shape)
 
 
 class _Runner:

@@ -53,13 +53,15 @@ class Peer:
             if isinstance(message, Cancel):
                 request = self._unanswered.get(message.id)
                 cancelled += [request] if request else []
-            else:
-                new.append(self._request(message, on_done))
+                continue
+            pixels = self._pixels(message)
+            if pixels is not None:
+                new.append(self._request(message, pixels, on_done))
         return new, cancelled
 
-    def _request(self, message: Submit, on_done: OnDone) -> PeerRequest:
+    def _request(self, message: Submit, pixels: Pixels, on_done: OnDone) -> PeerRequest:
         request = PeerRequest(
-            self._pixels(message),
+            pixels,
             message.options,
             model=message.model,
             alone=message.alone,
@@ -71,7 +73,8 @@ class Peer:
         self._unanswered[message.id] = request
         return request
 
-    def _pixels(self, message: Submit) -> Pixels:
+    def _pixels(self, message: Submit) -> Pixels | None:
+        """None if the worker has died, and the one that replaced it has used the memory again."""
         if not message.jpeg:
             return self._arena.array(message.offset, message.shape)
         length, orientation = message.jpeg
