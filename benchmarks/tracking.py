@@ -20,7 +20,7 @@ import trackers
 
 from darkserve.options import DetectOptions
 from darkserve.results import Detections
-from darkserve.runtime.tracking import Tracker
+from darkserve.streams.tracking import Tracker
 
 SEQUENCES, SEQUENCE_FPS = ("TUD-Campus", "TUD-Stadtmitte"), 25
 MOST_BEHIND = 0.02  # in IDF1, with every frame

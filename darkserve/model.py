@@ -26,10 +26,11 @@ from darkserve.options import (
 from darkserve.results import Classification, Detections, Result
 from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
-from darkserve.runtime.pipeline import Pipeline, as_is
 from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Runner, Task, TaskOptions
-from darkserve.runtime.streaming import FrameStream
+from darkserve.streams.frame_stream import FrameStream
+from darkserve.streams.inference import as_is
+from darkserve.streams.pipeline import Pipeline
 
 
 class _Options(TypedDict, total=False):

@@ -4,15 +4,15 @@ from typing import Annotated
 import typer
 
 from darkserve.cli import flags
+from darkserve.cli.model_flags import ModelFlags
 from darkserve.cli.result_text import classification_text, json_line
 from darkserve.cli.running import InputArguments, Report, require_some, run_through
 from darkserve.errors import OptionError
-from darkserve.formats.loader import open_runner
 from darkserve.media.inputs import find_inputs
 from darkserve.options import ClassifyOptions, parse_count
 from darkserve.results import Classification
-from darkserve.runtime.pictures import PictureResult
-from darkserve.runtime.pipeline import Pipeline
+from darkserve.streams.pictures import PictureResult
+from darkserve.streams.pipeline import Pipeline
 
 
 def classify(
@@ -39,16 +39,8 @@ def classify(
 
     inputs = find_inputs(arguments or [])
     require_some(inputs)
-    runner = open_runner(
-        model,
-        weights,
-        names,
-        device=device,
-        precision=flags.chosen_precision(precision, half),
-        size=flags.parse_size(size),
-        class_map=class_map,
-    )
-    with closing(runner):
+    model_flags = ModelFlags(model, weights, names, class_map, device, precision, half, size)
+    with closing(model_flags.open()) as runner:
         runner.require("classify")
         status = run_through(Pipeline(runner, options, report, side_by_side=True), inputs)
     raise typer.Exit(status)

@@ -1,29 +1,57 @@
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import typer
 
 from darkserve.cli import flags
 from darkserve.cli.detect_outputs import DetectOutputs, FileFlags
-from darkserve.cli.outputs import Overwrite, find_model_paths
+from darkserve.cli.model_flags import ModelFlags
+from darkserve.cli.outputs import Overwrite
 from darkserve.cli.result_text import darknet_text, detections_text, json_line
 from darkserve.cli.running import InputArguments, require_some, run_through
 from darkserve.errors import OptionError
-from darkserve.formats.loader import open_runner
-from darkserve.media.inputs import find_inputs
+from darkserve.media.inputs import Inputs, find_inputs
 from darkserve.media.video.settings import ConnectionSettings
-from darkserve.options import DEFAULT_DECODE, DetectOptions, parse_count, parse_decode, parse_rate
-from darkserve.runtime.pipeline import Pipeline, statuses_of
-from darkserve.runtime.sharding.pipeline import ShardedPipeline, shard_count
+from darkserve.options import DEFAULT_DECODE, Decode, DetectOptions, parse_count, parse_decode, parse_rate
+from darkserve.streams.pictures import PictureResult
+from darkserve.streams.pipeline import Pipeline
+from darkserve.streams.sharding.pipeline import ShardedPipeline, shard_count
+from darkserve.streams.stream import statuses_of
 from darkserve.system.outputs import Outputs
 
 _detection = partial(typer.Option, rich_help_panel="Detection")
 _video = partial(typer.Option, rich_help_panel="Video and streams")
 _output = partial(typer.Option, rich_help_panel="Output")
+
+
+@dataclass(frozen=True)
+class _VideoFlags:
+    track: bool
+    fps: float | None
+    view: str | None
+    decode: Decode
+    processes: int | None
+
+    @classmethod
+    def parse(cls, track: bool, fps: float | None, view: str | None, decode: str, processes: int | None) -> Self:
+        if fps is not None:
+            fps = parse_rate("--fps", fps)
+        if processes is not None:
+            processes = parse_count("--processes", processes)
+            if processes > 1 and sys.platform == "win32":
+                raise OptionError("--processes does not work on Windows, except under WSL2")
+        return cls(track, fps, view, parse_decode("--decode", decode), processes)
+
+    def check_inputs(self, inputs: Inputs) -> None:
+        if (self.track or self.view is not None) and not inputs.has_video:
+            flag = "--track" if self.track else "--view"
+            raise OptionError(f"{flag} is for videos and streams, and the inputs hold none")
 
 
 def detect(
@@ -63,11 +91,7 @@ def detect(
 ) -> None:
     """Find objects in images, folders, videos and live streams. With no -m, finds QR codes and barcodes."""
     DetectOptions().updated(chosen)  # a bad value is refused before the model loads
-    fps = None if fps is None else parse_rate("--fps", fps)
-    where = parse_decode("--decode", decode)
-    processes = None if processes is None else parse_count("--processes", processes)
-    if (processes or 1) > 1 and sys.platform == "win32":
-        raise OptionError("--processes does not work on Windows, except under WSL2")
+    video = _VideoFlags.parse(track, fps, view, decode, processes)
     if as_json and ext_output:
         raise OptionError("--json and --ext-output both print the results; choose one")
     describe = json_line if as_json else darknet_text if ext_output else detections_text
@@ -84,29 +108,30 @@ def detect(
     inputs = find_inputs(arguments or [], files.folders, connection)
     require_some(inputs)
     files.check_inputs(inputs)
-    if (track or view is not None) and not inputs.has_video:
-        raise OptionError(f"{'--track' if track else '--view'} is for videos and streams, and the inputs hold none")
+    video.check_inputs(inputs)
+    model_flags = ModelFlags(model, weights, names, class_map, device, precision, half, size)
+    raise typer.Exit(_run(inputs, model_flags, chosen, video, files, describe))
 
+
+def _run(
+    inputs: Inputs,
+    model: ModelFlags,
+    chosen: dict[str, Any],
+    video: _VideoFlags,
+    files: FileFlags,
+    describe: Callable[[PictureResult], str],
+) -> int:
+    """Opens the outputs and then the model, so that a refusal costs no time. Returns the exit status."""
     statuses = statuses_of(inputs)
+    protected = Outputs(files.overwrite)
+    if files.writes_files:
+        protected.protect([*inputs.files, *inputs.lists, *inputs.in_skipped_folder, *model.paths()])
     with ExitStack() as stack:
         shards = stack.enter_context(ExitStack())  # they end last, since the outputs read pixels from them
-        protected = Outputs(overwrite)
-        if files.writes_files:
-            protected.protect([*inputs.files, *inputs.lists, *inputs.in_skipped_folder])
-            protected.protect(find_model_paths(model, weights, names, class_map))
         outputs = stack.enter_context(DetectOutputs(files, inputs, protected, describe))
-        if view is not None:
-            outputs.serve_view(view, statuses)
-        runner = open_runner(
-            model,
-            weights,
-            names,
-            device=device,
-            precision=flags.chosen_precision(precision, half),
-            size=flags.parse_size(size),
-            class_map=class_map,
-        )
-        stack.enter_context(closing(runner))
+        if video.view is not None:
+            outputs.serve_view(video.view, statuses)
+        runner = stack.enter_context(closing(model.open()))
         runner.require("detect")
         options = runner.defaults.updated(chosen)
         runner.labels.allowed(options.classes)  # an unknown class is refused once, not for each image
@@ -114,22 +139,21 @@ def detect(
 
         # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
         draws = bool(files.folders)
-        count = processes or (1 if draws else shard_count(runner, inputs, track))
+        count = video.processes or (1 if draws else shard_count(runner, inputs, video.track))
         kind: Any = partial(ShardedPipeline, shards=count, owner=shards) if count > 1 else Pipeline
         pipeline = kind(
             runner,
             options,
             outputs.take,
-            fps=fps,
-            track=track,
-            decode=where,
+            fps=video.fps,
+            track=video.track,
+            decode=video.decode,
             draws=draws,
             side_by_side=True,
             end_video=outputs.end_video,
             statuses=statuses,
         )
-        status = run_through(pipeline, inputs, outputs.save)
-    raise typer.Exit(status)
+        return run_through(pipeline, inputs, outputs.save)
 
 
 def _with_option_flags(signature: inspect.Signature) -> inspect.Signature:

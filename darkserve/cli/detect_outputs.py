@@ -13,7 +13,7 @@ from darkserve.errors import OptionError
 from darkserve.media.inputs import Inputs, is_video
 from darkserve.media.video.status import SourceStatus
 from darkserve.results import Detections
-from darkserve.runtime.pictures import PictureResult
+from darkserve.streams.pictures import PictureResult
 from darkserve.streams.sinks.coco_file import CocoFile
 from darkserve.streams.sinks.crops import Crops
 from darkserve.streams.sinks.drawings import Drawings

@@ -6,7 +6,7 @@ import orjson
 
 from darkserve.formats.darknet.output import console_text
 from darkserve.results import Classification, Detections
-from darkserve.runtime.pictures import Picture, PictureResult
+from darkserve.streams.pictures import Picture, PictureResult
 from darkserve.system.terminal import printable
 
 

@@ -15,8 +15,8 @@ from darkserve.cli.live_output import QueuedStream, queued_output
 from darkserve.errors import DarkserveError, OptionError
 from darkserve.media.inputs import Inputs, is_video, other_files
 from darkserve.results import Detections
-from darkserve.runtime.pictures import Skipped
-from darkserve.runtime.pipeline import Pipeline
+from darkserve.streams.pictures import Skipped
+from darkserve.streams.pipeline import Pipeline
 from darkserve.system.terminal import printable
 
 InputArguments = Annotated[

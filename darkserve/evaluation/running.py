@@ -15,9 +15,9 @@ from darkserve.media.image import SUFFIXES
 from darkserve.media.inputs import Inputs, is_video
 from darkserve.results import Detections
 from darkserve.runtime.labels import Labels
-from darkserve.runtime.pictures import Skipped
-from darkserve.runtime.pipeline import Pipeline
 from darkserve.runtime.runner import Runner
+from darkserve.streams.pictures import Skipped
+from darkserve.streams.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 

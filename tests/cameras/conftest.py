@@ -5,7 +5,7 @@ import pytest
 import darkserve
 from benchmarks.camera_rig import write_clip
 from darkserve.media.video import receiver
-from darkserve.runtime import cameras
+from darkserve.streams import cameras
 from tests.cli.running import on_cpu
 from tests.networks import scene
 

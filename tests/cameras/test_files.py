@@ -15,7 +15,7 @@ from PIL import Image
 from benchmarks.camera_rig import write_clip
 from darkserve import ImageError, OptionError, load
 from darkserve.media.drawing import class_colour
-from darkserve.runtime.read_ahead import one_after_another
+from darkserve.streams.read_ahead import one_after_another
 from tests.cameras.streams import cycle, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, labels, refusal, write_scene, write_video
 from tests.networks import LABELS, scene

@@ -14,8 +14,8 @@ import pytest
 
 from darkserve.errors import DarkserveError
 from darkserve.media.inputs import find_inputs
-from darkserve.runtime.sharding import pipeline
-from darkserve.runtime.sharding.pipeline import ShardedPipeline
+from darkserve.streams.sharding import pipeline
+from darkserve.streams.sharding.pipeline import ShardedPipeline
 from tests.cameras.streams import cycle, http_server, mjpeg_camera, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, refusal, write_scene, write_video
 from tests.networks import LABELS, scene

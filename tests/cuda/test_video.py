@@ -27,8 +27,8 @@ from darkserve.media.video import gpu_decoding, receiver
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.files import read_frames
 from darkserve.media.video.status import SourceStatus
-from darkserve.runtime.sharding import pipeline as sharding
-from darkserve.runtime.streaming import MOST_ON_DEVICE
+from darkserve.streams.frame_stream import MOST_ON_DEVICE
+from darkserve.streams.sharding import pipeline as sharding
 from tests.cameras.streams import http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve as command
 from tests.cli.running import json_lines, on_cpu, refusal

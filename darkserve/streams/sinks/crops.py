@@ -9,7 +9,7 @@ from darkserve.errors import OptionError
 from darkserve.media.inputs import Inputs
 from darkserve.media.signature import DRAWING, is_drawing, signed_image
 from darkserve.results import Detections
-from darkserve.runtime.pictures import Picture
+from darkserve.streams.pictures import Picture
 from darkserve.streams.sinks.names import distinct_names, safe_stem
 from darkserve.system.outputs import Output, Outputs, failure_text, output_folder
 

@@ -13,10 +13,10 @@ from darkserve.media.drawing import draw, draw_on
 from darkserve.media.inputs import Inputs, is_video
 from darkserve.media.signature import DRAWING, IMAGE_SETTINGS, is_drawing, signed_image
 from darkserve.results import Detections
-from darkserve.runtime.pictures import Picture
-from darkserve.runtime.pipeline import videos_side_by_side
+from darkserve.streams.pictures import Picture
 from darkserve.streams.sinks.files import LiveFile, is_piped
 from darkserve.streams.sinks.names import distinct_names, safe_stem
+from darkserve.streams.video_files import videos_side_by_side
 from darkserve.system.outputs import Outputs, failure_text, output_folder
 from darkserve.system.resources import usable_cores
 

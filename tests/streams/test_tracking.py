@@ -6,7 +6,7 @@ import pytest
 import darkserve
 from darkserve.options import DetectOptions
 from darkserve.results import Detections
-from darkserve.runtime.tracking import Tracker, with_low_scores
+from darkserve.streams.tracking import Tracker, with_low_scores
 from tests.networks import scene
 
 

@@ -15,8 +15,8 @@ from darkserve.engines.engine import DevicePixels
 from darkserve.errors import ImageError
 from darkserve.media.inputs import Inputs
 from darkserve.results import Detections, StreamFrame
-from darkserve.runtime.pictures import PictureResult, Skipped
-from darkserve.runtime.pipeline import Pipeline
+from darkserve.streams.pictures import PictureResult, Skipped
+from darkserve.streams.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ import numpy as np
 from darkserve.engines.choose import open_engine
 from darkserve.errors import DarkserveError
 from darkserve.results import Detections
-from darkserve.runtime.pictures import PictureResult
-from darkserve.runtime.pipeline import Pipeline
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.sharding.messages import Job, Report, Setup
+from darkserve.streams.pictures import PictureResult
+from darkserve.streams.pipeline import Pipeline
+from darkserve.streams.sharding.messages import Job, Report, Setup
 
 _STATUS_SECONDS = 0.05
 
@@ -91,7 +91,7 @@ class _Child:
         if job.indices[0] < len(self._inputs.files):
             batches = self._pipeline.video(self._inputs, job.indices[0], job.side_by_side, threading.Event())
         else:
-            batches = self._pipeline.streams(self._inputs, job.indices)
+            batches = self._pipeline.cameras(self._inputs, job.indices)
         with closing(batches):
             for answers in batches:
                 due = time.monotonic() > told + _STATUS_SECONDS

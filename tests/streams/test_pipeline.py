@@ -16,7 +16,7 @@ from darkserve.formats.loader import open_runner
 from darkserve.media.image import image_pixels
 from darkserve.media.inputs import Inputs
 from darkserve.model import Model
-from darkserve.runtime import pipeline
+from darkserve.streams import inference, pipeline
 from tests.cli.running import write_scene, write_video
 from tests.networks import scene
 
@@ -70,7 +70,7 @@ def test_pictures_do_not_pile_up_behind_a_slow_reader(runner, tmp_path, kind):
 
 
 def test_large_images_make_small_batches(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "HELD_BYTES", 2 * FRAME_BYTES)
+    monkeypatch.setattr(inference, "HELD_BYTES", 2 * FRAME_BYTES)
     batches = watch_engine(runner, monkeypatch)
     files = [os.fspath(write_scene(tmp_path / "a.png", size=SIZE))] * 8
     answers = pipeline.Pipeline(runner, runner.defaults, lambda answer: answer.result.boxes, threads=1).run(

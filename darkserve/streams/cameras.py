@@ -8,12 +8,14 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
 from darkserve.media.video.status import SourceStatus
+from darkserve.streams.pictures import Skipped
+from darkserve.streams.stream import Stream
 from darkserve.system.resources import usable_cores
 
 if TYPE_CHECKING:  # they need PyAV
@@ -55,13 +57,18 @@ class FairSemaphore:
 
 
 def run_cameras(
-    cameras: Sequence["Camera"], answer: Callable[[int, "VideoFrame"], T], gather_seconds: float
-) -> Generator[list[T], None, None]:
-    """Answers that come within `gather_seconds` are given together, and a wait gives none. It closes the cameras."""
-    answers: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
+    cameras: Sequence["Camera"], streams: Sequence[Stream[T]], frames_at_once: int, gather_seconds: float
+) -> Generator[list[T | Skipped], None, None]:
+    """Runs each camera's frames through its stream. It closes the cameras.
+
+    Answers that come within `gather_seconds` are given together, and a wait gives none.
+    """
+    answers: queue.SimpleQueue[tuple[int, T | Skipped | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
     # On the CPU, more threads would only fight for the cores and the GIL.
     turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
+    # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.
+    model_turn = FairSemaphore(frames_at_once)
 
     def follow(index: int) -> None:
         camera = cameras[index]
@@ -72,7 +79,7 @@ def run_cameras(
                 if not frame:
                     break
                 camera.status.has_given_a_frame = True
-                answers.put((index, answer(index, frame)))
+                answers.put((index, _run_frame(streams[index], frame, model_turn)))
         except BaseException as error:
             answers.put((index, error))
 
@@ -81,7 +88,7 @@ def run_cameras(
         for thread in threads:
             thread.start()
         while True:
-            batch: list[T] = []
+            batch: list[T | Skipped] = []
             for index, item in _gather(answers, gather_seconds):
                 if isinstance(item, BaseException):
                     raise item
@@ -94,6 +101,14 @@ def run_cameras(
             credit.release()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
+
+
+def _run_frame(stream: Stream[T], frame: "VideoFrame", turn: FairSemaphore) -> T | Skipped:
+    with turn:
+        if stream.status.state == "ended":  # a stop need not wait for every camera's turn
+            return Skipped(f"{stream.status.source}: stopped")
+        (answer,) = stream.run([stream.picture(frame)])
+    return stream.finish(answer)
 
 
 def _gather(items: queue.SimpleQueue[T], seconds: float) -> list[T]:

@@ -15,8 +15,8 @@ import numpy as np
 from darkserve.engines.engine import DevicePixels
 from darkserve.errors import DarkserveError
 from darkserve.results import Detections
-from darkserve.runtime.pictures import Picture, PictureResult, Skipped
-from darkserve.runtime.sharding.messages import Job, Report
+from darkserve.streams.pictures import Picture, PictureResult, Skipped
+from darkserve.streams.sharding.messages import Job, Report
 
 _NO_DEVICE = -1  # of pixels in another process, which can only be copied
 

@@ -17,11 +17,12 @@ from darkserve.engines.choose import gpu_index
 from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.options import DetectOptions
 from darkserve.results import Detections
-from darkserve.runtime.pictures import Skipped
-from darkserve.runtime.pipeline import MOST_VIDEOS, Pipeline
 from darkserve.runtime.runner import Runner
-from darkserve.runtime.sharding.messages import Job, Report, Setup
-from darkserve.runtime.sharding.shard import Shard
+from darkserve.streams.pictures import Skipped
+from darkserve.streams.pipeline import Pipeline
+from darkserve.streams.sharding.messages import Job, Report, Setup
+from darkserve.streams.sharding.shard import Shard
+from darkserve.streams.video_files import MOST_VIDEOS
 from darkserve.system.resources import usable_cores
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class ShardedPipeline(Pipeline[Detections, T]):
         self._idle.put((shard, channel))
         self.end_video(index)
 
-    def streams(self, inputs: Inputs, indices: Sequence[int]) -> Generator[list[T | Skipped], None, None]:
+    def cameras(self, inputs: Inputs, indices: Sequence[int]) -> Generator[list[T | Skipped], None, None]:
         shards = {shard.channels[0]: shard for shard in self._shards[: len(indices)]}
         for k, (channel, shard) in enumerate(shards.items()):
             shard.start(channel, Job(indices[k :: len(shards)]))

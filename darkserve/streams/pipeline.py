@@ -1,0 +1,158 @@
+"""Gives each of a run's inputs its threads, and gives their results in order and in bounded memory.
+
+For images, each thread of a pool decodes a chunk, submits it and finishes its results, so that little passes between
+threads. A video or a camera has a thread of its own, which decodes its frames and finishes their results in order.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from darkserve.errors import OptionError
+from darkserve.media.inputs import Inputs
+from darkserve.media.video.status import SourceStatus
+from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
+from darkserve.runtime.decoding import Decoder
+from darkserve.runtime.local import LocalModel
+from darkserve.runtime.runner import Runner
+from darkserve.streams.cameras import run_cameras, unless_all_fail
+from darkserve.streams.inference import Inference, in_order
+from darkserve.streams.pictures import Picture, PictureResult, R, Skipped
+from darkserve.streams.read_ahead import one_after_another
+from darkserve.streams.stream import Stream, statuses_of
+from darkserve.streams.tracking import Tracker, with_low_scores
+from darkserve.streams.video_files import frame_chunks, videos_side_by_side
+from darkserve.system.resources import usable_cores
+
+if TYPE_CHECKING:  # it needs PyAV
+    from darkserve.media.video.gpu_decoding import GpuDecoding
+
+_SAMPLED_FILES = 8  # that tell whether the GPU will decode the images
+_VIDEO_CHUNKS = 6  # under way, for all the videos together
+# A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
+_BATCH_INTERVAL_PER_SOURCE = 0.0002
+_LONGEST_BATCH_INTERVAL = 0.01
+
+T = TypeVar("T")
+
+
+@dataclass
+class Pipeline(Generic[R, T]):
+    runner: Runner
+    options: DetectOptions | ClassifyOptions
+    finish: Callable[[PictureResult[R]], T]  # called from many threads, but in order for the frames of one source
+    threads: int = 0  # 0: by the machine
+    fps: float | None = None  # the most frames to run for each second of a video or camera
+    track: bool = False
+    decode: Decode = DEFAULT_DECODE
+    draws: bool = False  # `finish` reads the pixels of most images, so they are best decoded on the host at once
+    side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
+    end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
+    model: LocalModel | None = None  # to share batches with other callers
+    statuses: dict[int, SourceStatus] = field(default_factory=dict)  # by input. If there are none, `run` makes them.
+
+    def __post_init__(self) -> None:
+        engine = self.runner.engine
+        self._model = self.model or LocalModel(self.runner)
+        self._image_decoder = Decoder(self.runner, self.options, on_host=self.draws)
+        self._on_gpu = engine.gpu_index is not None
+        self._chunk_size = min(self.runner.max_batch, engine.best_batch)
+        self._gpu_decoding: GpuDecoding | None = None
+        if self.decode == "gpu" and not self._on_gpu:
+            raise OptionError(f"Decoding on the GPU needs a model on a GPU, and this one is on {engine.device}")
+
+    def run(self, inputs: Inputs) -> Generator[list[T | Skipped], None, None]:
+        """A chunk at a time: the files in their order, then all the cameras together."""
+        self.prepare(inputs)
+        try:
+            for are_videos, indices in groupby(range(len(inputs.files)), key=lambda index: index in self.statuses):
+                run_group = self._videos if are_videos else self._images
+                yield from run_group(inputs, list(indices))
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+        cameras = range(len(inputs.files), len(inputs.files) + len(inputs.streams))
+        if cameras:
+            yield from unless_all_fail(self.cameras(inputs, cameras), [self.statuses[index] for index in cameras])
+
+    def prepare(self, inputs: Inputs, shards: int = 1) -> None:
+        """Before `video` and `cameras`. `shards` is the number of processes that decode on the GPU."""
+        self.threads = self.threads or self._thread_count(inputs)
+        self.statuses = self.statuses or statuses_of(inputs)
+        gpu_index = self.runner.engine.gpu_index
+        if self.statuses and gpu_index is not None and self.decode != "cpu":
+            with suppress(OptionError):  # with no PyAV, each video is reported when its turn comes
+                from darkserve.media.video.gpu_decoding import GpuDecoding
+
+                self._gpu_decoding = GpuDecoding(gpu_index, self.decode == "gpu", shards)
+        self._pool = ThreadPoolExecutor(self.threads, "pictures")
+
+    def _images(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
+        size = min(self._chunk_size, math.ceil(len(indices) / self.threads))
+        chunks = (
+            [Picture(index, inputs.files[index]) for index in indices[start : start + size]]
+            for start in range(0, len(indices), size)
+        )
+        inference = Inference(self._model, self._image_decoder)
+        return in_order(self._pool, partial(inference.run, finish=self.finish), chunks, ahead=self.threads + 2)
+
+    def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
+        count = videos_side_by_side(len(indices), bool(self._gpu_decoding)) if self.side_by_side else 1
+        return one_after_another((partial(self.video, inputs, index, count) for index in indices), count)
+
+    def video(
+        self, inputs: Inputs, index: int, side_by_side: int, stop: threading.Event
+    ) -> Generator[list[T | Skipped], None, None]:
+        """One file, which runs beside `side_by_side` - 1 others."""
+        stream = self._stream(index, side_by_side)
+        stream.status.state = "live"
+        chunks = frame_chunks(stream, inputs, self._chunk_size, self.fps, side_by_side, self._gpu_decoding)
+        ahead = max(1, min(self.threads, _VIDEO_CHUNKS // side_by_side))
+        with closing(chunks):
+            for answers in in_order(self._pool, stream.run, chunks, ahead):
+                if stop.is_set():
+                    return
+                yield [stream.finish(answer) for answer in answers]
+        self.end_video(index)
+        stream.status.state = "ended"
+
+    def cameras(self, inputs: Inputs, indices: Sequence[int]) -> Generator[list[T | Skipped], None, None]:
+        """Those inputs together, without end. While nothing comes, it gives empty lists."""
+        from darkserve.media.video.camera import Camera
+
+        count = len(inputs.streams)
+        addresses = dict(enumerate(inputs.streams, len(inputs.files)))
+        cameras = [
+            Camera(addresses[index], self.statuses[index], self.fps, count, self._gpu_decoding, inputs.connection)
+            for index in indices
+        ]
+        streams = [self._stream(index, count) for index in indices]
+        frames_at_once = self._chunk_size * (self.runner.engine.concurrency if self._on_gpu else 1)
+        return run_cameras(cameras, streams, frames_at_once, gather_seconds=self._batch_interval(count) / 4)
+
+    def _stream(self, index: int, sources: int) -> Stream[T]:
+        """For an input that runs as one of so many `sources`."""
+        options = self.options
+        tracker = None
+        if self.track:
+            assert isinstance(options, DetectOptions)
+            tracker = Tracker(options)
+            options = with_low_scores(options)
+        inference = Inference(self._model, Decoder(self.runner, options), self._batch_interval(sources))
+        return Stream(index, self.statuses[index], inference, tracker, self.finish)
+
+    def _thread_count(self, inputs: Inputs) -> int:
+        sample = inputs.files[:: len(inputs.files) // _SAMPLED_FILES + 1]
+        if not self._on_gpu or (sample and all(map(self._image_decoder.left_to_gpu, sample))):
+            return 4
+        return min(48, 2 + usable_cores() * 3 // 2)  # spare threads decode while others wait for the engine
+
+    def _batch_interval(self, sources: int) -> float:
+        if not self._on_gpu or getattr(self.options, "tile", None):  # one frame's tiles may fill a batch
+            return 0
+        return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)
