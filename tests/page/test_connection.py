@@ -6,9 +6,9 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.networks import write_detector
+from tests.networks import write_classifier, write_detector
 from tests.page.driving import PHONE, expect_labels, pick
-from tests.serve.running import Server
+from tests.serve.running import Server, until
 
 
 def expect_state(page, badge, notice=None):
@@ -71,6 +71,54 @@ def test_an_idle_page_follows_the_servers_models(page, tmp_path):
         write_detector(tmp_path / "first", labels="xyz")
         expect(page.locator("#model option")).to_have_text(["first", "second"])
         expect_labels(page, "x", "y")
+
+
+def check_now(page):
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+def test_the_picked_model_and_the_camera_outlast_a_restart(page, tmp_path):
+    models = write_detector(tmp_path / "colours"), write_classifier(tmp_path / "hues")
+    posted = []
+    page.on("request", lambda request: request.method == "POST" and posted.append(request.url))
+    page.context.grant_permissions(["camera"])
+    with Server(*models) as server:
+        page.goto(server.url)
+        page.get_by_label("Model").select_option("hues")
+        page.get_by_role("button", name="Camera").click()
+        expect(page.locator("#summary")).to_have_text("Likeliest classes")
+    with Server(*models, "--port", server.port, rigged=True, env={"RIG_SLOW_WARM": "1"}, wait=False) as server:
+        server.wait_until_listening()
+        until(lambda: server.get("/models").status_code != 503)
+        assert server.states() == {"colours": "loading", "hues": "loading"}
+        check_now(page)
+        expect(page.locator("#model option:checked")).to_have_text("hues (loading)")
+        expect(page.locator("#summary")).to_contain_text("Waiting for the model")
+        (server.folder / "warm").touch()
+        server.wait_until_ready()
+        check_now(page)
+        expect(page.locator("#summary")).to_have_text("Likeliest classes")
+        expect(page.get_by_role("button", name="Stop camera")).to_be_visible()
+    assert {url.split("/")[-1] for url in posted} == {"classify?model=hues"}
+
+
+@pytest.mark.parametrize("names", [[], ["colours"]], ids=["empty", "partial"])
+def test_a_gap_in_the_list_of_models_does_not_lose_the_picked_one(home, server, names):
+    home.get_by_label("Model").select_option("hues")
+    pick(home)
+    expect(home.locator("#summary")).to_have_text("Likeliest classes")
+    fewer = {"models": [server.models()[name] for name in names]}
+    home.route("**/models", lambda route: route.fulfill(json=fewer))
+    check_now(home)
+    if names:
+        expect(home.get_by_text("The server does not have hues just now")).to_be_visible()
+    else:
+        expect(home.locator("#model option")).to_have_text(["hues (not served)"])
+    home.unroute("**/models")
+    check_now(home)
+    expect(home.locator("#model option")).to_have_count(3)
+    expect(home.get_by_label("Model")).to_have_value("hues")
+    expect(home.locator("#summary")).to_have_text("Likeliest classes")
 
 
 def as_a_proxy(status):

@@ -58,6 +58,37 @@ def test_the_slider_sets_the_threshold(home):
     expect_labels(home, "red", "green")
 
 
+def test_moving_the_slider_cancels_an_outdated_upload_and_sends_one_more(home):
+    held, cancelled = [], []
+    home.route("**/detect?*", lambda route: held.append(route))  # a link so slow that nothing arrives
+    home.on("requestfailed", lambda request: cancelled.append(request))
+    pick(home, encoded(scene({(1, 2): "red", (3, 0): (0, 160, 0)}, SIZE), "JPEG"), "photo.jpg")
+    until(lambda: home.title() and held)
+    home.get_by_label("Threshold").evaluate(
+        """async (slider) => {
+            for (let press = 0; press < 5; press++) {
+                slider.stepUp(10);
+                slider.dispatchEvent(new Event("input"));
+                await Promise.resolve();
+            }
+        }"""
+    )
+    until(lambda: home.title() and len(held) == 2 and cancelled)
+    assert cancelled == [held[0].request]
+    assert held[1].request.url.endswith("threshold=0.75")
+    held[1].continue_()
+    expect_labels(home, "red")
+    assert len(held) == 2
+
+
+def test_a_warning_about_the_image_is_shown(home):
+    frames = [Image.fromarray(scene({cell: "red"})) for cell in ((0, 0), (1, 1))]
+    pick(home, encoded(frames[0], "GIF", save_all=True, append_images=frames[1:]), "moving.gif")
+    expect(home.locator("#warnings")).to_contain_text("only the first is read")
+    pick(home)
+    expect(home.locator("#warnings")).to_be_hidden()
+
+
 def test_each_model_keeps_its_own_threshold_until_the_slider_moves(page, tmp_path):
     for name, threshold in (("strict", 0.8), ("lax", 0.005)):
         write_detector(tmp_path / name).with_name("darkserve.toml").write_text(f"threshold = {threshold}\n")
@@ -150,7 +181,7 @@ def test_the_keyboard_is_enough(home):
 
 
 @pytest.mark.parametrize("way", ["drop", "paste"])
-def test_a_photo_can_be_dropped_or_pasted(home, way):
+def test_a_photo_can_be_dropped_or_pasted(home, way, tmp_path):
     home.evaluate(
         """([way, bytes]) => {
             const data = new DataTransfer();
@@ -161,6 +192,12 @@ def test_a_photo_can_be_dropped_or_pasted(home, way):
         [way, list(TWO_CELLS)],
     )
     expect_labels(home, "red", "green")
+    expect(home.get_by_text("not a file on your computer")).to_be_visible(visible=way == "paste")
+    if way == "paste":
+        with home.expect_download() as saved:
+            home.get_by_role("button", name="Save").click()
+        saved.value.save_as(tmp_path / saved.value.suggested_filename)
+        assert run_curl_line(home, tmp_path)["detections"] == reply_shown(home)["detections"]
 
 
 def test_the_sample_names_its_model_and_its_curl_line_works_anywhere(home, tmp_path):
@@ -186,6 +223,7 @@ def test_the_camera_runs_until_it_is_stopped(home):
     home.context.grant_permissions(["camera"])
     camera.click()
     expect(home.locator("#curl")).to_contain_text("camera.jpg")
+    expect(home.get_by_text("Save it as camera.jpg")).to_be_visible()
     until(lambda: home.title() and len(frames) >= 3)  # Playwright delivers events only during its own calls
     expect(home.get_by_role("alert")).to_be_hidden()
     assert set(frames) == {200}
@@ -278,6 +316,51 @@ def test_no_label_covers_another(home, width):
     expect(home.locator(".pointed .tag")).to_be_visible()
 
 
+def small_boxes(route):
+    """The server's reply, with small objects at the photo's corners and in a tight crowd."""
+    reply = route.fetch().json()
+    corners = [(0, 0), (300, 0), (0, 178), (300, 178), *((100 + 22 * (k % 5), 70 + 16 * (k // 5)) for k in range(15))]
+    reply["detections"] = [
+        {"label": f"thing {k}", "class_id": k, "confidence": 0.9, "box": {"x1": x, "y1": y, "x2": x + 20, "y2": y + 14}}
+        for k, (x, y) in enumerate(corners)
+    ]
+    route.fulfill(json=reply)
+
+
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_on_a_phone_no_label_hides_its_box_and_each_can_be_reached(home):
+    home.route("**/detect?model=colours", small_boxes)
+    pick(home)
+    expect(home.locator(".box")).to_have_count(19)
+    for box in home.locator(".box").all():
+        own, tag = box.bounding_box(), box.locator(".tags").evaluate("tags => tags.getBoundingClientRect().toJSON()")
+        shared = [
+            max(0, min(own[start] + own[length], tag[start] + tag[length]) - max(own[start], tag[start]))
+            for start, length in (("x", "width"), ("y", "height"))
+        ]
+        assert shared[0] * shared[1] <= 0.25 * own["width"] * own["height"]
+
+    first, second, third, *_ = home.locator(".crowded .label").all_text_contents()
+
+    def tag(label):
+        return home.locator(".box").get_by_text(label, exact=True)
+
+    def row(label):
+        return home.locator("#results li").filter(has=home.get_by_text(label, exact=True))
+
+    row(first).tap()
+    expect(tag(first)).to_be_visible()
+    expect(tag(first)).to_be_in_viewport()
+    place = home.locator(".box").filter(has=home.get_by_text(second, exact=True)).bounding_box()
+    home.touchscreen.tap(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+    expect(tag(second)).to_be_visible()
+    expect(tag(first)).to_be_hidden()
+    home.get_by_label("Threshold").focus()
+    for _ in range(1 + int(third.split()[1])):
+        home.keyboard.press("Tab")
+    expect(tag(third)).to_be_visible()
+
+
 def test_a_key_is_asked_for_once_and_never_shown(page, detector_cfg, tmp_path):
     key = "s3cret-ключ"
     with Server(detector_cfg, env={"DARKSERVE_API_KEY": key}) as server:
@@ -285,9 +368,14 @@ def test_a_key_is_asked_for_once_and_never_shown(page, detector_cfg, tmp_path):
         field = page.get_by_label("API key")
         expect(field).to_be_focused()
         pick(page)
+        hint = page.locator("#key-hint")
+        looks = "hint => ['color', 'backgroundColor'].map((name) => getComputedStyle(hint)[name])"
+        asking = hint.evaluate(looks)
         field.fill("guess")
         field.press("Enter")
-        expect(page.locator("#key-hint")).to_have_text("That is not this server's key.")
+        expect(hint).to_have_text("That is not this server's key.")
+        expect(field).to_have_attribute("aria-invalid", "true")
+        assert not set(hint.evaluate(looks)) & set(asking)
         field.fill(key)
         field.press("Enter")
         expect_labels(page, "red", "green")

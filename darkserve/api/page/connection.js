@@ -16,15 +16,17 @@ let listener;
 let timer;
 let latest = Promise.resolve();
 
+function unlessNotReady(error) {
+  if (error.code !== "not_ready") throw error;
+}
+
 async function examine(tryKey) {
   const signal = AbortSignal.timeout(TIMEOUT_MS);
-  const ready = await getJson("readyz", signal).catch((error) => {
-    if (error.code !== "not_ready") throw error;
-  });
+  const ready = await getJson("readyz", signal).catch(unlessNotReady);
   // A key that was refused is not sent again and again, since each refusal is logged.
   if (connection.state === "unauthorized" && !tryKey) return {};
-  const { models } = await getJson("models", signal);
-  if (!ready) return { state: "not_ready", models };
+  const { models } = (await getJson("models", signal).catch(unlessNotReady)) ?? {};
+  if (!ready || !models) return { state: "not_ready", models: models?.length ? models : connection.models };
   return { state: "ready", models, hardware: `${ready.device} · ${ready.precision}` };
 }
 

@@ -8,11 +8,15 @@ import * as messages from "./messages.js";
 import * as view from "./view.js";
 
 const RETRY_MS = 1000;
-const PASSING_CODES = ["unreachable", "not_ready", "overloaded", "unauthorized", "unknown_model"];
+const SETTLE_MS = 200; // a slider that is still moving uploads nothing
+const PASSING_CODES = ["unreachable", "not_ready", "overloaded", "unauthorized", "unknown_model", "wrong_task"];
 const MOST_BREAKS = 5;
 
-let photo = null; // { file, image, checked }: `checked` once the image is known to lie as the server sees it
+// `checked` once the image is known to lie as the server sees it; `unsaved` if the user has no such file.
+let photo = null; // { file, image, checked, unsaved }
 let camera = null;
+let pickedName = null; // of the model that the user picked. It outlasts any gap in the server's list.
+let sliderMoved = -Infinity;
 const thresholds = new Map(); // by model, once its slider has been moved; until then the model's own holds
 let modelInUse; // all that the results depend on, of the chosen model
 let sourceError = ""; // it stands until the next photo or camera is tried
@@ -22,24 +26,40 @@ let outdated = false;
 let inFlight = null; // the request's AbortController
 let retry;
 
-const chosenModel = () => connection.models.find(({ name }) => name === byId("model").value);
-const canSend = () => ["ready", "not_ready"].includes(connection.state) && Boolean(chosenModel());
+/** The picked model. Another stands in for it only on a server that is ready without it. */
+function chosenModel() {
+  const { models, state } = connection;
+  const picked = models.find(({ name }) => name === pickedName);
+  if (picked || (pickedName !== null && state !== "ready")) return picked;
+  return models.find((model) => model.default) ?? models.find((model) => model.state !== "failed") ?? models[0];
+}
+
+const isConnected = () => ["ready", "not_ready"].includes(connection.state);
+// Until a model has loaded, nobody knows which route takes it. A request to one that has failed gets the reason.
+const isLoading = (model) => model?.state === "loading";
+const canSend = () => isConnected() && Boolean(chosenModel()) && !isLoading(chosenModel());
 
 function showNotice() {
-  showText("notice", messages.STATES[connection.state].notice || sourceError || requestError);
+  const loading = isConnected() && isLoading(chosenModel()) ? messages.MODEL_LOADING : "";
+  showText("notice", messages.STATES[connection.state].notice || sourceError || loading || requestError);
 }
 
 /** After each check of the connection, and each change of a control. */
 function refresh() {
   view.showConnection(connection);
   view.showKeyForm(connection.state === "unauthorized", client.hasKey());
-  view.showModels(connection.models);
   const model = chosenModel();
+  view.showModels(connection.models, model?.name ?? pickedName);
+  showText("model-stand-in", pickedName !== null && model && model.name !== pickedName ? messages.gone(pickedName) : "");
   const threshold = thresholds.get(model?.name) ?? model?.threshold;
   view.showSettings(model, threshold);
   showNotice();
   const current = JSON.stringify([model?.name, model?.model_version, model?.labels, model?.error, threshold]);
-  outdated ||= current !== modelInUse;
+  if (current !== modelInUse) {
+    outdated = true;
+    if (!camera) inFlight?.abort(); // a camera's next frame comes soon enough
+    if (photo && isLoading(model)) view.clearReply("Waiting for the model…");
+  }
   modelInUse = current;
   if (connection.failures > 1) inFlight?.abort(); // one failure may come of a slow upload
   send();
@@ -55,11 +75,14 @@ async function send() {
   document.body.ariaBusy = String(Boolean(photo && !camera && (outdated || inFlight)));
   if (inFlight || !outdated || !(photo || camera) || !canSend()) return;
   clearTimeout(retry);
-  [inFlight, outdated] = [new AbortController(), false];
+  inFlight = new AbortController();
+  outdated = false;
   try {
-    if (camera) await takeFrame();
-    if (photo && chosenModel()) await analyse(photo, chosenModel(), inFlight.signal);
-    [requestError, breaks] = ["", 0];
+    await (camera ? takeFrame() : untilSliderSettles());
+    if (photo && canSend()) await analyse(photo, chosenModel(), inFlight.signal);
+    else outdated = Boolean(photo);
+    requestError = "";
+    breaks = 0;
     outdated ||= Boolean(camera);
   } catch (error) {
     if (!outdated) await report(error);
@@ -69,21 +92,28 @@ async function send() {
   send();
 }
 
+async function untilSliderSettles() {
+  const wait = sliderMoved + SETTLE_MS - performance.now();
+  if (wait > 0) await new Promise((done) => setTimeout(done, wait));
+}
+
 async function report(error) {
   const passing = PASSING_CODES.includes(error.code);
   if (passing) await checkConnection();
   if (outdated) return;
   view.clearReply();
   breaks = error.code === "unreachable" && canSend() ? breaks + 1 : 0;
-  [sourceError, requestError] = ["", messages.explain(error, photo?.file)];
+  sourceError = "";
+  requestError = messages.explain(error, photo?.file);
   if (passing && !canSend()) {
-    [requestError, outdated] = ["", true]; // it goes again as soon as the connection is back
+    requestError = "";
+    outdated = true; // it goes again as soon as the connection is back
   } else if (passing && breaks < MOST_BREAKS && chosenModel().state !== "failed") {
     retry = setTimeout(resend, RETRY_MS);
   } else {
     if (passing) requestError = breaks ? messages.CONNECTION_BREAKS : error.message;
     closeCamera();
-    if (error.reply) view.showExchange(client.curlLine(error.request), error.reply);
+    if (error.reply) showExchange(error.request, error.reply, photo);
   }
 }
 
@@ -104,7 +134,12 @@ async function analyse(subject, model, signal) {
   const image = await subject.image;
   if (subject !== photo) return;
   view.showPicture(image, reply);
-  view.showReply(reply, roundTrip, client.curlLine(request));
+  view.showReply(reply, roundTrip);
+  showExchange(request, reply, subject);
+}
+
+function showExchange(request, reply, { file, unsaved }) {
+  view.showExchange(client.curlLine(request), reply, unsaved ? file : null);
 }
 
 // Browsers show few formats, and agree on EXIF orientation only in JPEGs. For the rest the server gives the picture.
@@ -115,18 +150,23 @@ async function checkImage(subject, { width, height }, model, signal) {
   const detector = [model, ...connection.models].find(({ task }) => task === "detect");
   if (detector && !(fits && first === 0xff && second === 0xd8)) {
     const decoded = client.decodedByServer(subject.file, detector, signal);
-    subject.image = await decoded.then(imageOf, () => (fits ? image : null));
+    const shown = await decoded.then(imageOf, () => (fits ? image : null));
+    signal.throwIfAborted(); // the next request checks again
+    subject.image = shown;
   } else if (!fits) {
     subject.image = null;
   }
   subject.checked = true;
 }
 
-function choose(file, caption) {
+function choose(file, { caption, unsaved } = {}) {
   if (!file) return;
   closeCamera();
-  [sourceError, requestError, breaks] = ["", "", 0];
-  const chosen = (photo = { file, image: imageOf(file) });
+  sourceError = "";
+  requestError = "";
+  breaks = 0;
+  const chosen = { file, image: imageOf(file), unsaved };
+  photo = chosen;
   byId("file-name").textContent = file.name;
   showText("caption", caption);
   view.clearReply("Looking…");
@@ -143,7 +183,7 @@ function complain(message) {
 
 async function takeFrame() {
   const file = await camera.frame();
-  if (camera) photo = { file, image: imageOf(file), checked: true };
+  if (camera) photo = { file, image: imageOf(file), checked: true, unsaved: true };
 }
 
 function showCamera() {
@@ -166,7 +206,9 @@ async function toggleCamera() {
   }
   const opened = await openCamera(closeCamera);
   closeCamera(); // of a second click while this one waited
-  [camera, sourceError, byId("file-name").textContent] = [opened, "", ""];
+  camera = opened;
+  sourceError = "";
+  byId("file-name").textContent = "";
   showText("caption");
   showCamera();
   resend();
@@ -174,7 +216,7 @@ async function toggleCamera() {
 
 async function chooseSample() {
   try {
-    choose(await client.sample(), messages.SAMPLE_CAPTION);
+    choose(await client.sample(), { caption: messages.SAMPLE_CAPTION });
   } catch (error) {
     await checkConnection();
     if (connection.state !== "unreachable") complain(`The sample could not be fetched. ${error.message}`);
@@ -184,13 +226,17 @@ async function chooseSample() {
 byId("pick").onclick = () => byId("file").click();
 byId("sample").onclick = chooseSample;
 byId("camera").onclick = () => toggleCamera().catch(({ message }) => complain(message));
-byId("model").onchange = refresh;
+byId("model").onchange = ({ target }) => {
+  pickedName = target.value;
+  refresh();
+};
 byId("threshold").oninput = ({ target }) => {
   thresholds.set(chosenModel().name, target.valueAsNumber);
+  sliderMoved = performance.now();
   refresh();
 };
 byId("file").onchange = byId("snapshot").onchange = ({ target }) => {
-  choose(target.files[0]);
+  choose(target.files[0], { unsaved: target.id === "snapshot" });
   target.value = ""; // so that the same file can be chosen again
 };
 byId("key-form").onsubmit = (event) => {
@@ -200,7 +246,7 @@ byId("key-form").onsubmit = (event) => {
   checkConnection({ tryKey: true });
 };
 
-document.onpaste = ({ clipboardData }) => choose(clipboardData.files[0]);
+document.onpaste = ({ clipboardData }) => choose(clipboardData.files[0], { unsaved: true });
 document.ondragover = (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");

@@ -16,6 +16,8 @@ export const NO_LIVE_CAMERA =
   "Browsers allow a live camera only over HTTPS, or at localhost, and this page came over plain HTTP. " +
   "You can still send one photo at a time.";
 export const NOT_A_FILE = "That is a link or text, not a file. Save the photo first, or copy it and paste it here.";
+export const MODEL_LOADING = `This model is not ready yet. ${KEEPS_TRYING}`;
+export const gone = (name) => `The server does not have ${name} just now, so this model runs in its place.`;
 export const CONNECTION_BREAKS = "The connection breaks each time that this photo is sent. It may be too large.";
 
 export function explain(error, file) {
@@ -33,11 +35,12 @@ export function explain(error, file) {
     case "overloaded":
       return `The server is busy. ${KEEPS_TRYING}`;
     case "not_ready":
-      return `This model is not ready yet. ${KEEPS_TRYING}`;
+      return MODEL_LOADING;
     case "unreachable":
       return `The photo did not reach the server. ${KEEPS_TRYING}`;
     case "unauthorized":
     case "unknown_model":
+    case "wrong_task":
       return ""; // the key's form, or the new list of models, says it
     default:
       return error.message;

@@ -2,6 +2,7 @@
 
 import { byId, say, showText } from "./dom.js";
 import { STATES } from "./messages.js";
+import { link } from "./pointing.js";
 import { placeTags } from "./tags.js";
 
 const GOLDEN_TURN = 0.381966; // as in the server's drawing, so that a class has one colour everywhere
@@ -24,23 +25,24 @@ export function showConnection({ state, hardware }) {
 export function showKeyForm(needed, refused) {
   const form = byId("key-form");
   say("key-hint", refused ? "That is not this server's key." : "This server asks for its key.");
+  byId("key-hint").className = refused ? "notice" : "hint";
+  byId("key").ariaInvalid = String(refused);
   if (form.hidden !== needed) return;
   if (form.contains(document.activeElement)) byId("pick").focus();
   form.hidden = !needed;
   if (needed) byId("key").focus();
 }
 
-export function showModels(models) {
+export function showModels(models, chosenName) {
   const select = byId("model");
   const options = models.map(({ name, task, state }) => new Option(task ? name : `${name} (${state})`, name));
-  if (String(options.map(({ text }) => text)) === String([...select.options].map(({ text }) => text))) return;
-  const chosen =
-    models.find(({ name }) => name === select.value) ??
-    models.find((model) => model.default) ??
-    models.find(({ state }) => state !== "failed");
-  select.replaceChildren(...options);
-  if (chosen) select.value = chosen.name;
-  select.disabled = !models.length;
+  if (chosenName !== null && !models.some(({ name }) => name === chosenName)) {
+    options.push(new Option(`${chosenName} (not served)`, chosenName));
+  }
+  const texts = (list) => JSON.stringify([...list].map(({ text }) => text));
+  if (texts(options) !== texts(select.options)) select.replaceChildren(...options); // which would close an open list
+  if (select.value !== chosenName) select.value = chosenName;
+  select.disabled = !options.length;
 }
 
 export function showSettings(model, threshold) {
@@ -87,8 +89,7 @@ function showRows(rows, size) {
     const corners = JSON.stringify(row.box);
     const box = boxes.get(corners) ?? boxes.set(corners, boxElement(row, size)).get(corners);
     box.firstChild.append(scored("span", "tag", row));
-    item.onpointerenter = () => box.classList.add("pointed");
-    item.onpointerleave = () => box.classList.remove("pointed");
+    link(item, box);
     return item;
   });
   byId("results").replaceChildren(...items);
@@ -104,7 +105,7 @@ function summary({ classes, detections, truncated }) {
   return `${truncated ? "The best " : ""}${counted(detections.length, "detection", "detections")}`;
 }
 
-export function showReply(reply, roundTrip, curl) {
+export function showReply(reply, roundTrip) {
   const facts = {
     Device: reply.device,
     Precision: reply.precision,
@@ -117,11 +118,21 @@ export function showReply(reply, roundTrip, curl) {
   byId("facts").replaceChildren(...Object.entries(facts).map(pair));
   showRows(reply.detections ?? reply.classes, reply);
   say("summary", summary(reply));
-  showExchange(curl, reply);
+  showText("warnings", reply.warnings?.join("\n"));
 }
 
-export function showExchange(curl, reply) {
+function save(file) {
+  const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: file.name });
+  anchor.click();
+  URL.revokeObjectURL(anchor.href);
+}
+
+/** `unsavedFile` is one that the curl line names, but that is not on the user's disk. */
+export function showExchange(curl, reply, unsavedFile) {
   say("curl", curl);
+  byId("unsaved").hidden = !unsavedFile;
+  say("unsaved-name", unsavedFile?.name ?? "");
+  byId("save").onclick = () => save(unsavedFile);
   say("json", JSON.stringify(reply, null, 2));
   byId("exchange").hidden = false;
 }
@@ -129,6 +140,7 @@ export function showExchange(curl, reply) {
 export function clearReply(words = "No results yet") {
   showRows([]);
   say("summary", words);
+  showText("warnings");
   byId("facts").replaceChildren();
   byId("exchange").hidden = true;
 }
