@@ -7,6 +7,7 @@ import re
 import statistics
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from darkserve.engines.host import FP16_OVERFLOW, HostEngine, in_precision, move
 from darkserve.engines.onnx.builder import Builder
 from darkserve.engines.onnx.network import add_network
 from darkserve.errors import DeviceError
-from darkserve.graph.graph import Graph
-from darkserve.graph.ops import Conv, Local
+from darkserve.graph.graph import Graph, GraphBuilder
+from darkserve.graph.ops import Conv, Local, Slice
 from darkserve.system import forking
 from darkserve.system.resources import usable_cores
 
@@ -43,9 +44,27 @@ def thread_count() -> int:
     return 0 if allowed == os.cpu_count() else allowed
 
 
+def split_convolutions(graph: Graph) -> Graph:
+    """A convolution that is read only in separate slices becomes one convolution for each slice.
+
+    ONNX Runtime keeps a convolution's output in blocks of channels, and would copy it out of them for a Slice.
+    """
+    builder = GraphBuilder(graph.nodes)
+    for node, readers in zip(graph.nodes, graph.readers, strict=True):
+        if not isinstance(node.op, Conv) or node.op.groups != 1 or node.op.int8:
+            continue
+        ops = [graph.nodes[index].op for index in readers if index < len(graph.nodes)]
+        parts = [slice(op.start, op.stop) for op in ops if isinstance(op, Slice)]
+        if len(parts) == len(readers) and sum(part.stop - part.start for part in parts) <= node.shape.channels:
+            for index, part in zip(readers, parts, strict=True):
+                op = replace(node.op, weights=node.op.weights[part], bias=node.op.bias[part])
+                builder.nodes[index] = replace(node, op=op, shape=graph.nodes[index].shape)
+    return builder.finish(*graph.outputs)
+
+
 def _session(graph: Graph, profile_to: Path | None = None) -> onnxruntime.InferenceSession:
     builder = Builder(_INPUT, graph.input_shape, batch=1)
-    outputs = zip(add_network(builder, graph), graph.output_shapes, strict=True)
+    outputs = zip(add_network(builder, split_convolutions(graph)), graph.output_shapes, strict=True)
     model = builder.finish({f"output_{k}": output for k, output in enumerate(outputs)})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()

@@ -108,7 +108,10 @@ def read_model(
     labels = labels_of(names, files, network.graph)
     defaults = outline.defaults(labels)
     require_calibration(network.graph, chosen, files.name)
-    log.info("%s: model %s, weights %s, names %s", files.name, files.path, weights.path, names.path or "not found")
+    if weights.path == names.path == files.path:
+        log.info("%s: all from %s", files.name, files.path)
+    else:
+        log.info("%s: model %s, weights %s, names %s", files.name, files.path, weights.path, names.path or "not found")
     paths = (files.path, weights.path, names.path, files.settings.source, outline.class_map, *outline.stored.data_files)
     return HostModel(
         name=files.name,

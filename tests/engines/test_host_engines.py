@@ -8,8 +8,9 @@ import pytest
 import darkserve
 from darkserve.engines import choose
 from darkserve.engines.choose import choose_device, choose_precision, open_engine
+from darkserve.engines.cpu import split_convolutions
 from darkserve.graph.graph import GraphBuilder
-from darkserve.graph.ops import Conv, Input, Shape
+from darkserve.graph.ops import Conv, Input, Shape, Slice
 from tests.networks import detector_arrays, scene, write_weights
 
 both_devices = pytest.mark.parametrize("device", ["cpu", "reference"])
@@ -135,3 +136,16 @@ def test_timings_account_for_every_layer(device):
     assert all("Conv" in row.name and row.milliseconds > 0 for row in rows)
     assert engine.time_forward(x) > 0
     assert engine.workspace_bytes == 8
+
+
+@pytest.mark.parametrize(("whole_is_read", "slices"), [(False, 0), (True, 2)])
+def test_the_cpu_splits_a_convolution_that_is_read_only_in_slices(whole_is_read, slices):
+    rng = np.random.default_rng(0)
+    builder = GraphBuilder()
+    conv = Conv(rng.random((5, 2, 3, 3), np.float32), rng.random(5, np.float32), activation="swish")
+    whole = builder.add(conv, builder.add(Input(Shape(2, 4, 4))))
+    graph = builder.finish(builder.add(Slice(2, 5), whole), builder.add(Slice(0, 2), whole), *[whole] * whole_is_read)
+    assert sum(isinstance(node.op, Slice) for node in split_convolutions(graph).nodes) == slices
+    x = rng.random((1, 2, 4, 4), np.float32)
+    for got, want in zip(open_engine(graph, "cpu", "fp32").forward(x), graph.run(x), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5)

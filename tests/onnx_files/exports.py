@@ -14,9 +14,13 @@ class Export:
     """`batch` is a number, or None for a file whose batch and size are free."""
 
     def __init__(self, opset=17, batch=1, seed=0, size=SIZE):
-        self.opset, self.batch, self.size = opset, batch, size
+        self.opset = opset
+        self.batch = batch
+        self.size = size
         self.rng = np.random.default_rng(seed)
-        self.nodes, self.constants, self.channels = [], [], {"images": 3}
+        self.nodes = []
+        self.constants = []
+        self.channels = {"images": 3}
 
     def node(self, op, *inputs, outputs=1, channels=None, **attributes):
         inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
@@ -143,7 +147,9 @@ def cells(net, stride):
 
 def distances(net, maps, classes=3, bins=16, as_corners=False, centre=0.5, extra=0):
     """(batch, 4 + classes + extra, cells). The coarse level's class map comes before its box map in the file."""
-    boxes, scores, extras = [], [], []
+    boxes = []
+    scores = []
+    extras = []
     for level, x in enumerate(maps):
         for branch in ("boxes", "scores")[:: -1 if level else 1]:
             if branch == "boxes":

@@ -100,7 +100,8 @@ def test_quantize_keeps_the_heads_and_the_input_rules(tmp_path, family):
     (report,) = json_lines("quantize", path, "-o", packed, *CPU, "--calibrate", folder, "--fp16-layers", "none")
     assert 0 < report["output_error"] < 0.02
     assert report["output_error"] < report["int8"]["output_error"] < 0.15
-    exact, rounded = graph_of(path), graph_of(packed)
+    exact = graph_of(path)
+    rounded = graph_of(packed)
     assert (rounded.preprocessing, rounded.detector.defaults) == (exact.preprocessing, exact.detector.defaults)
     assert (version_of(packed), json_lines("inspect", packed)[0]["license"]) == (2, "Mine")
     model = darkserve.load(packed, device="cpu", precision="int8", size=(128, 64))

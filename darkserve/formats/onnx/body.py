@@ -211,7 +211,7 @@ class Body:
         x, factor = call.inputs
         if isinstance(x, np.ndarray):
             _require(call.node.op == "Mul")
-            x, factor = factor, x
+            factor, x = call.inputs
         if not isinstance(factor, np.ndarray):
             _require(call.node.op == "Mul")
             return self.layers.add(specs.Plain(kind="multiply", inputs=self._alike(call.inputs)))
