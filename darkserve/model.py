@@ -89,7 +89,7 @@ class Model:
         bgr: an array is in OpenCV's channel order.
         threshold: the least score (0.25). nms: the overlap limit (0.45); 0 turns NMS off. agnostic: one label for
         each object. best_class: each box gets only its best class. classes: labels or ids to keep. max_detections
-        (1000). letterbox: keep the aspect ratio (the cfg's). tile: "auto" or a side in pixels, for small objects.
+        (1000). letterbox: keep the aspect ratio (the model's). tile: "auto" or a side in pixels, for small objects.
         hier_thresh: how sure a WordTree must be to go one level down (0.5). An ONNX model has defaults of its own,
         and a model's darkserve.toml may change any.
         """
@@ -190,7 +190,7 @@ class Model:
         return self._runner.forward(np.ascontiguousarray(x, np.float32))
 
     def load_weights(self, path: AnyPath) -> None:
-        """Change to other weights for the same cfg. If they are refused, the old ones stay."""
+        """Change to other weights for the same network. If they are refused, the old ones stay."""
         self._runner.load_weights(as_path(path))
 
     def close(self) -> None:
@@ -226,7 +226,7 @@ def load(
     size: tuple[int, int] | None = None,
     class_map: AnyPath | None = None,
 ) -> Model:
-    """Load a .cfg, a folder that holds one, a packed file or a catalogue name; with no `model`, the built-in one.
+    """Load a .cfg, .onnx or packed file, a folder that holds one, or a catalogue name; by default, the built-in model.
 
     Weights and names are found beside the cfg unless given. device: auto, cuda, cuda:N, cpu or reference.
     precision: fp32, fp16 or int8. size: run at this (width, height). class_map: a WordTree's .map file.
