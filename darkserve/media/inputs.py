@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -148,9 +149,9 @@ def _add_list(data: bytes, list_name: str, inputs: Inputs) -> None:
     """A line that cannot be used is reported by its number, since it may hold a password."""
     if b"\0" in data:
         raise OptionError("a list must be UTF-8 text with one path to a line, and this is binary or UTF-16")
-    lines = data.decode("utf-8-sig", "surrogateescape").splitlines()
+    text = data.removeprefix(BOM_UTF8).decode(sys.getfilesystemencoding(), "surrogateescape")  # as file names are
     folder = Path(list_name).parent
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.splitlines(), 1):
         try:
             _add_line(line.strip(), folder, inputs)
         except OptionError as error:

@@ -93,6 +93,7 @@ def test_cameras_that_would_look_alike_are_numbered(model):
         ["detect", "--decode", SECRET],
         ["detect", "--weights", SECRET, __file__],
         ["detect", SECRET.replace("//", "/"), SECRET.replace("rtsp", "srt"), SECRET.removeprefix("rtsp://")],
+        ["detect", SECRET.partition("@")[2]],
         ["eval", "codes", SECRET],
     ],
     ids=lambda arguments: " ".join(arguments)[:16],
@@ -108,6 +109,20 @@ def test_no_traceback_shows_a_secret(model):
         with pytest.raises(library.DarkserveError, match="5/live") as error:
             call(SECRET)
         assert "hunter" not in "".join(traceback.format_exception(error.value))
+
+
+@pytest.mark.parametrize("scheme", ["rtsps", "https"])
+def test_a_password_with_no_host_after_it_is_not_shown(model, scheme):
+    with pytest.raises(library.ImageError, match="no valid host and port") as error:
+        next(model.stream(f"{scheme}://me:hunter22/live"))
+    assert "hunter" not in str(error.value)
+
+
+def test_no_librarys_log_shows_a_secret(model, caplog):
+    caplog.set_level("DEBUG")
+    with mjpeg_camera() as url, model.stream(f"{url}?psw=hunter22") as frames:
+        next(frames)
+    assert "hunter" not in caplog.text
 
 
 def test_a_list_holds_addresses_with_variables(tmp_path, monkeypatch):

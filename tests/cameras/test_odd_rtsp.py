@@ -32,7 +32,8 @@ def encoded_frames(codec):
     encoder = av.CodecContext.create(codec, "w")
     encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = 64, 64, "yuv420p", Fraction(1, 100)
     settings = f"keyint={GOP}:bframes=0:repeat-headers=1:qp=5"
-    encoder.options = {"x264-params": settings, "x265-params": f"{settings}:open-gop=0:info=0:log-level=none"}
+    more = ":open-gop=0:info=0:log-level=none" if codec == "libx265" else ""
+    encoder.options = {f"{codec.removeprefix('lib')}-params": settings + more}
     frames = [av.VideoFrame.from_ndarray(scene(), format="rgb24") for _ in range(GOP)]
     packets = [packet for frame in [*frames, None] for packet in encoder.encode(frame)]
     return [[unit.rstrip(b"\0") for unit in bytes(packet).split(b"\0\0\1")[1:]] for packet in packets]
@@ -53,8 +54,9 @@ class Camera(socketserver.StreamRequestHandler):
             self.udp.bind(("127.0.0.1", 0))
             while self.answer() != "PLAY":
                 pass
-            self.play()
-        self.server.hang_ups += 1
+            with suppress(OSError):
+                self.play()
+            self.server.hang_ups += 1
 
     def answer(self):
         method, _, _ = self.rfile.readline().decode().split()
@@ -138,13 +140,23 @@ def test_h265_whose_description_lacks_the_vps(model):
 @pytest.fixture
 def hasty(monkeypatch):
     monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(receiver, "_FIRST_PACKET_SECONDS", 0.3)
     monkeypatch.setitem(connection._OPTIONS, "analyzeduration", "50000")
+
+
+def test_udp_is_tried_where_tcp_is_agreed_to_and_stays_silent(model, hasty):
+    def frames(self):
+        return Camera.frames(self) if self.port else itertools.repeat([])
+
+    with camera(frames=frames) as server, model.stream(server.url) as stream:
+        assert is_red(stream)
+    assert server.transports == ["tcp", "udp"]
 
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 def test_a_late_key_frame_is_waited_for(model, hasty, impatient, caplog, codec):
     def frames(self):
-        return itertools.chain(encoded_frames(codec)[1:] * 10, Camera.frames(self))
+        return itertools.chain(encoded_frames(codec)[1:] * 15, Camera.frames(self))
 
     with camera(codec=codec, frames=frames) as server, model.stream(server.url) as stream:
         assert is_red(stream)

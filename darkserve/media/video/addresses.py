@@ -13,6 +13,14 @@ from darkserve.redaction import STREAM_SCHEMES, may_hold_login, redact_address, 
 STDIN = "-"
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_ADDRESS_SIGNS = re.compile(
+    rf"""://
+    | ^(?:{"|".join(STREAM_SCHEMES)})[:;/]+[/\\]  # a mistyped scheme
+    | ^[^/\\:]{{2,}}:.*@  # a login
+    | ^\d+(?:\.\d+){{3}}:\d+/  # a host and a port
+    | [?&]\w+=  # a query""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _LONGEST_STEM = 60
 
 
@@ -28,7 +36,7 @@ def scheme_of(address: str) -> str:
 
 def looks_like_address(text: str) -> bool:
     """Also one that is mistyped, such as `rtsp:/cam` or `me:secret@cam`."""
-    return "://" in text or bool(re.match(rf"(?i)(?:{'|'.join(STREAM_SCHEMES)})[:;/]+[/\\]|[^/\\:]+:[^\\].*@", text))
+    return bool(_ADDRESS_SIGNS.search(text))
 
 
 def webcam_device(argument: str) -> str | None:

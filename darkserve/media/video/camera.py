@@ -9,7 +9,6 @@ from functools import partial
 from typing import NamedTuple
 
 from darkserve.media.video import receiver
-from darkserve.media.video.connection import Connection
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.ffmpeg import av, thread_share
 from darkserve.media.video.frames import VideoFrame
@@ -48,10 +47,9 @@ class Camera:
         self._timed_session: weakref.ref[Session] | None = None  # it must not hold a dead decoder's memory
         self._next_number = 0
         self._last_frame_at = -math.inf
-        new_connection = partial(Connection, address, settings or ConnectionSettings(), fps)
         # Threads that each take a frame would delay every frame by their number.
         new_decoder = partial(Decoder, thread_type="SLICE", threads=self._threads, status=status, gpu=gpu)
-        self._receiver = Receiver(address, status, new_connection, new_decoder)
+        self._receiver = Receiver(address, settings or ConnectionSettings(), fps, status, new_decoder)
         self._receiver.start()
 
     def close(self) -> None:

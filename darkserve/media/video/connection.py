@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from urllib.parse import urlsplit
 
 from darkserve.errors import ImageError
 from darkserve.media.video.addresses import standard_url, webcam_device
@@ -86,6 +87,7 @@ class Connection:
                 raise RefusedError("webcams are read on Linux only")
             return open_input(device, {}, SILENCE_SECONDS, "v4l2")
         url = standard_url(self._address)
+        _check_host(url)
         if not url.startswith("http"):
             return open_stream(url, _OPTIONS, self._settings, SILENCE_SECONDS)
         self._http = HttpSource(url, self._settings, SILENCE_SECONDS, self._poll_seconds)
@@ -128,3 +130,11 @@ class Connection:
             if self._aborted.wait(due - time.monotonic()):
                 return
             yield packet
+
+
+def _check_host(url: str) -> None:
+    with suppress(ValueError):  # its text would repeat what may be a password
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0:
+            return
+    raise RefusedError("this address has no valid host and port; write it as SCHEME://USER:PASSWORD@HOST:PORT/PATH")

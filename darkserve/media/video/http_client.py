@@ -4,6 +4,7 @@ import logging
 import re
 import ssl
 import warnings
+from contextvars import ContextVar
 from functools import cached_property
 from http.client import responses
 from typing import Any
@@ -23,8 +24,10 @@ from darkserve.system.version import VERSION
 NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError)  # those of `requests` are OSErrors
 _MOST_REDIRECTIONS = 8
 
-# Small web servers follow their headers with a boundary, and urllib3 would log that with the whole address.
-logging.getLogger("urllib3.connection").addFilter(lambda record: "parse headers" not in record.getMessage())
+# urllib3's log has each request's whole address, so it is muted in the threads that talk to cameras.
+_is_for_camera = ContextVar("is_for_camera", default=False)
+for _name in "urllib3.connection", "urllib3.connectionpool":
+    logging.getLogger(_name).addFilter(lambda _: not _is_for_camera.get())
 
 
 class HttpClient:
@@ -37,6 +40,7 @@ class HttpClient:
         self._verify = settings.tls_verify and tls.trusted_file(settings)
         self._login: AuthBase | None = None
         self._session = requests.Session()
+        self._session.auth = lambda request: request  # or it would send a login from ~/.netrc
         self._session.headers.update({"User-Agent": f"darkserve/{VERSION}", "Accept-Encoding": "identity"})
         self._session.mount("https://", _TlsAdapter(settings))
         if not settings.tls_verify:  # which the user has chosen
@@ -62,6 +66,7 @@ class HttpClient:
 
     def _send(self, url: str, headers: dict[str, str] | None) -> requests.Response:
         """Follows redirections itself, since `requests` would answer another host's digest challenge."""
+        _is_for_camera.set(True)
         for _ in range(_MOST_REDIRECTIONS):
             login = self._login if self._may_log_in(url) else None
             reply = self._session.get(
@@ -108,7 +113,7 @@ class _TlsAdapter(HTTPAdapter):
 
 def network_fault(error: BaseException) -> ImageError:
     """The first cause of one of NETWORK_ERRORS. The texts of the later ones hold the address's path."""
-    while cause := error.__cause__ or error.__context__:
+    while cause := (error.__cause__ or error.__context__):
         error = cause
     if isinstance(error, ssl.SSLCertVerificationError):
         return tls.untrusted(error)

@@ -121,7 +121,10 @@ class HttpSource:
         seams = 0
         for chunk in self._until_fault(body):
             before = chunks[-1][-_HEAD_BYTES:] if chunks else b""
-            seams += sum(seam.end() > len(before) for seam in _JPEG_SEAM.finditer(before + chunk))
+            for seam in _JPEG_SEAM.finditer(before + chunk):
+                if seam.end() > len(before):
+                    seams += 1
+                    self.note_packet()
             chunks.append(chunk)
             if seams >= _MOST_JPEGS_IN_ONE:
                 return self._open(chain(chunks, body), "mjpeg", options)

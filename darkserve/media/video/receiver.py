@@ -5,15 +5,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from darkserve.errors import ImageError
-from darkserve.media.video.addresses import is_ambiguous
+from darkserve.media.video.addresses import is_ambiguous, scheme_of
 from darkserve.media.video.connection import Connection
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.faults import RefusedError
 from darkserve.media.video.ffmpeg import av, explain
+from darkserve.media.video.settings import ConnectionSettings
 from darkserve.media.video.status import SourceStatus
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ STALE_SECONDS = 0.07  # a frame that has waited longer gives way to a newer one.
 MOST_PACKETS = 1000  # that wait, where key frames are rare
 KEY_FRAME_SECONDS = 120  # for a connection's first. In a still scene, cameras send them up to a minute apart.
 _WATCH_SECONDS = 0.25
+_FIRST_PACKET_SECONDS = 1.0  # after opening, which has waited for one already
 _AMBIGUITY_HINT = "if the @ in this address ends a password, write each / in the password as %2F"
 
 
@@ -35,6 +37,7 @@ class Session:
     decoder: Decoder
     last_packet_at: float
     frameless_since: float | None = None  # the arrival of the first packet that was decoded after the last frame
+    has_packet: bool = False
     has_key_frame: bool = False
     has_frame: bool = False
     decoding_error: str | None = None
@@ -53,13 +56,15 @@ class Receiver:
     def __init__(
         self,
         address: str,
+        settings: ConnectionSettings,
+        fps: float | None,
         status: SourceStatus,
-        new_connection: Callable[[], Connection],
         new_decoder: Callable[[av.VideoStream], Decoder],
     ) -> None:
         self._address = address
+        self._settings = settings
+        self._fps = fps
         self._status = status
-        self._new_connection = new_connection
         self._new_decoder = new_decoder
         self._closed = threading.Event()
         self._changed = threading.Condition()
@@ -69,6 +74,7 @@ class Receiver:
         self._session: Session | None = None
         self._reported: str | None = None
         self._pause = FIRST_PAUSE_SECONDS
+        self._tcp_has_worked = False
 
     def start(self) -> None:
         threading.Thread(target=self._keep_connected, daemon=True, name="receive").start()
@@ -106,6 +112,7 @@ class Receiver:
         """A key frame needs nothing before it, so even a decoder that is too slow catches up there."""
         with self._changed:
             arrival.session.last_packet_at = arrival.at
+            arrival.session.has_packet = True
             behind = self._queue and self._queue[0].at < arrival.at - STALE_SECONDS
             if (behind and arrival.packet.is_keyframe) or len(self._queue) >= MOST_PACKETS:
                 self._skipped += len(self._queue)
@@ -176,7 +183,7 @@ class Receiver:
     def _keep_connected(self) -> None:
         while not self._closed.is_set():
             try:
-                self._receive()
+                self._receive_by_any_transport()
             except Exception as error:
                 self._note_down(error)
             # Cameras lock an account after a few quick tries with a wrong password.
@@ -193,13 +200,27 @@ class Receiver:
         self.report(error, "connecting again")
         self._status.refused = isinstance(error, RefusedError)
 
-    def _receive(self) -> None:
+    def _receive_by_any_transport(self) -> None:
+        """Some RTSP cameras agree to TCP, and then send nothing over it."""
+        try:
+            self._receive(self._settings)
+        except Exception:
+            self._tcp_has_worked |= bool(self._session and self._session.has_packet)
+            has_choice = scheme_of(self._address) == "rtsp" and self._settings.rtsp_transport == "auto"
+            if not has_choice or not self._session or self._tcp_has_worked:
+                raise
+        self._session = None
+        self._receive(replace(self._settings, rtsp_transport="udp"))
+
+    def _receive(self, settings: ConnectionSettings) -> None:
         with self._changed:
             if self._closed.is_set():
                 return
-            connection = self._connection = self._new_connection()
+            connection = self._connection = Connection(self._address, settings, self._fps)
+        opening_at = time.monotonic()
         with connection.open() as stream:
-            session = self._session = Session(connection, self._new_decoder(stream), time.monotonic())
+            silent_since = max(opening_at, time.monotonic() + _FIRST_PACKET_SECONDS - connection.patience)
+            session = self._session = Session(connection, self._new_decoder(stream), silent_since)
             self._status.refused = False
             for packet in connection.packets(stream):
                 self.put(Arrival(packet, session, time.monotonic(), time.time()))

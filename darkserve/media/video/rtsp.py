@@ -15,16 +15,10 @@ from darkserve.media.video.settings import ConnectionSettings
 
 _PORTS = {"rtsp": 554, "rtsps": 322, "rtmp": 1935, "rtmps": 443}
 _PROTOCOLS = {"protocol_whitelist": "rtmp,rtmps,rtp,srtp,tcp,tls,udp,httpproxy"}
-_UDP = "udp+udp_multicast"
-_TRANSPORTS = {"auto": ("tcp", _UDP), "tcp": ("tcp",), "udp": (_UDP,)}  # lost UDP packets smear the picture
-# Cameras that lack TCP say so in many ways, but in none of these.
-_NOT_THE_TRANSPORT = (
-    av.HTTPUnauthorizedError,
-    av.HTTPNotFoundError,
-    av.ExitError,
-    TimeoutError,
-    ConnectionRefusedError,
-)
+_TRANSPORTS = {"tcp": "tcp", "udp": "udp+udp_multicast"}
+_NO_ANSWER = av.ExitError, TimeoutError
+_NOT_THE_TRANSPORT = av.HTTPUnauthorizedError, av.HTTPNotFoundError, ConnectionRefusedError
+_PROBE_SECONDS = 1
 _KNOWS_SHA_DIGESTS = av.library_versions["libavformat"] >= (63, 16)
 
 
@@ -41,7 +35,7 @@ def open_stream(
     except av.HTTPUnauthorizedError:
         raise _login_fault(url, settings, timeout) from None
     except av.error.OSError as error:
-        if urlsplit(url).scheme.endswith("s") and not isinstance(error, _NOT_THE_TRANSPORT):
+        if urlsplit(url).scheme.endswith("s") and not isinstance(error, _NO_ANSWER):
             _check_certificate(url, settings, timeout)
         raise
 
@@ -49,20 +43,32 @@ def open_stream(
 def _open_rtsp(
     url: str, options: dict[str, str], settings: ConnectionSettings, timeout: float
 ) -> av.container.InputContainer:
-    *first, last = ("tcp",) if url.startswith("rtsps") else _TRANSPORTS[settings.rtsp_transport]
-    for transport in first:
-        try:
-            return open_input(url, options | {"rtsp_transport": transport}, timeout)
-        except av.FFmpegError as error:
-            if isinstance(error, _NOT_THE_TRANSPORT):
-                raise
+    def open_with(transport: str) -> av.container.InputContainer:
+        return open_input(url, options | {"rtsp_transport": _TRANSPORTS[transport]}, timeout)
+
+    if url.startswith("rtsps"):
+        return open_with("tcp")
+    chosen = settings.rtsp_transport
     try:
-        return open_input(url, options | {"rtsp_transport": last}, timeout)
+        return open_with("tcp" if chosen == "auto" else chosen)  # lost UDP packets smear the picture
     except av.FFmpegError as error:
-        if first or url.startswith("rtsps") or isinstance(error, _NOT_THE_TRANSPORT):
+        if not _may_be_the_transport(error, url, settings):
             raise
-        hint = f"if the camera does not offer {settings.rtsp_transport.upper()}, use --rtsp-transport auto"
-        raise ImageError(f"{explain(error)} ({hint})") from None
+        if chosen != "auto":
+            hint = f"if the camera does not offer {chosen.upper()}, use --rtsp-transport auto"
+            raise ImageError(f"{explain(error)} ({hint})") from None
+    return open_with("udp")
+
+
+def _may_be_the_transport(error: av.FFmpegError, url: str, settings: ConnectionSettings) -> bool:
+    """Cameras refuse a transport in many ways, and some by not answering."""
+    if not isinstance(error, _NO_ANSWER):
+        return not isinstance(error, _NOT_THE_TRANSPORT)
+    try:
+        _connect(url, settings, _PROBE_SECONDS).close()
+    except OSError:  # it is down
+        return False
+    return True
 
 
 def _connect(url: str, settings: ConnectionSettings, timeout: float) -> socket.socket:
