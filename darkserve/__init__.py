@@ -21,6 +21,7 @@ from darkserve.errors import (
 )
 from darkserve.model import Model, load
 from darkserve.results import Classification, Detection, Detections, StreamFrame
+from darkserve.streams.frame_stream import FrameStream
 
 if TYPE_CHECKING:
     from darkserve.api.app import create_app
@@ -33,6 +34,7 @@ __all__ = [
     "Detections",
     "DeviceError",
     "Evaluation",
+    "FrameStream",
     "ImageError",
     "ImageTooLargeError",
     "Model",

@@ -26,8 +26,6 @@ _SETTING = re.compile(r"([/?&;_])([a-z]+)=([a-z0-9.-]+)(?=$|[&;_])", re.I)
 
 _HOST = r"(?:\[[0-9a-fA-F:.]+(?:%\w+)?\]|[\w.-]+)(?::\d{1,5})?"
 _STARTS_WITH_HOST = rf"{_HOST}(?=/|\?\w+=|\?\*|$)"
-# Users paste passwords as they are, so a login runs to the last @ that lies before a path with a query.
-_LOGIN = re.compile(rf"(?!{_STARTS_WITH_HOST})(?:(?!/[^@]*[?&_]\w+=).)*@", re.DOTALL)
 _SCHEME = rf"(?:[a-z][a-z0-9+]{{1,15}}:/{{2,}}|(?:{'|'.join(STREAM_SCHEMES)}):/)"  # pathlib leaves one slash
 _LOGIN_WITH_SPACES = rf"(?!{_HOST}/)[^\s/]*:(?:(?!://).){{0,200}}@(?=\S)"
 _ADDRESS_IN_TEXT = re.compile(rf"({_SCHEME}(?:{_LOGIN_WITH_SPACES})?\S*?)(?=['\"`]?[:,.;)]?(?:\s|$))", re.I)
@@ -58,11 +56,17 @@ def redact_address(address: str) -> str:
 
 
 def split_login(after_scheme: str) -> tuple[str, str]:
-    """`me:secret@cam/main` gives `me:secret` and `cam/main`."""
-    login = _LOGIN.match(after_scheme)
-    if not login:
+    """`me:secret@cam/main` gives `me:secret` and `cam/main`.
+
+    Users paste passwords as they are, so a login runs to the last @ that lies before a path with a query.
+    """
+    if re.match(_STARTS_WITH_HOST, after_scheme):
         return "", after_scheme
-    return login[0].removesuffix("@"), after_scheme[login.end() :]
+    pieces = after_scheme.split("@")
+    count = 0
+    while count < len(pieces) - 1 and not re.search(r"[?&_]\w{1,40}=", pieces[count].partition("/")[2]):
+        count += 1
+    return "@".join(pieces[:count]), "@".join(pieces[count:])
 
 
 def may_hold_login(place: str) -> bool:
