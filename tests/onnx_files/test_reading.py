@@ -163,7 +163,12 @@ def test_batch_normalisation_and_leaky_relu(path):
 
 
 def test_weights_in_a_data_file_beside_it(path):
-    rows = distance_rows(exports.write_detector(path, names=None))
+    def with_a_dead_filter(net, x):
+        kernel = net.rng.normal(0, 0.1, (16, 16, 3, 3))
+        kernel[-1] = 0
+        return net.node("Conv", x, kernel, pads=[1] * 4)
+
+    rows = distance_rows(exports.write_detector(path, with_a_dead_filter, names=None))
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="best.onnx.data")
     assert_same_boxes(detect(path, **EVERY_BOX), rows)
 

@@ -125,6 +125,14 @@ def test_a_file_that_is_cut_or_ends_in_zeros(path):
                 assert "cut short" in refusal(path)
 
 
+def test_a_data_file_whose_tail_is_still_zeros(path):
+    onnx.save(onnx.load(exports.write_detector(path)), path, save_as_external_data=True, location="data")
+    whole = path.with_name("data").read_bytes()
+    for written in 0, len(whole) // 2, len(whole) - 2000:
+        path.with_name("data").write_bytes(whole[:written].ljust(len(whole), b"\0"))
+        assert "only partly written" in refusal(path)
+
+
 def test_weights_that_are_not_finite(path):
     def block(net, x):
         return net.node("Conv", x, np.full((16, 16, 1, 1), np.nan))

@@ -23,6 +23,8 @@ MAX_BYTES = 2 << 30  # protobuf's own limit
 MAX_NODES = 32768
 LEAST_OPSET = 11
 
+_LEAST_GAP = 256  # bytes of zeros
+_LONGEST_GAP = 1 << 20
 _CUT_OFF = "is cut short or damaged, or is no ONNX file. Copy it or export it again."
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -171,6 +173,13 @@ class _Tensors:
         with open_model_file(path) as file:
             file.seek(int(keys.get("offset", 0)))
             data = file.read(length)
+            ends_in_zeros = len(tensor.dims) == 4 and data.endswith(bytes(_LEAST_GAP))
+            # A dead filter is zeros too, but other weights follow it.
+            if ends_in_zeros and not file.read(_LONGEST_GAP).strip(b"\0"):
+                raise ModelError(
+                    f"the weights {quoted(str(tensor.name))} in {quoted(keys['location'])} are zeros, so that file is "
+                    "only partly written. Wait until its copy or download has ended, or make that again."
+                )
         if len(data) < length:
             raise ModelError(f"its data file {quoted(keys['location'])} is cut short. Copy it again.")
         self._digest.update(data)

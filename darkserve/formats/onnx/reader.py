@@ -26,7 +26,7 @@ from darkserve.formats.onnx.proof import Proof, as_rows, tables_of
 from darkserve.formats.onnx.refusals import refuse_other_models, refuse_own_preprocessing, unproven
 from darkserve.formats.onnx.simplify import EIGHT_BIT, simplify
 from darkserve.formats.onnx.tail import Tail
-from darkserve.formats.records import Arrays, refuse_unwritten
+from darkserve.formats.records import Arrays
 from darkserve.graph.activations import logistic
 from darkserve.graph.ops import Shape
 
@@ -66,7 +66,6 @@ def read_onnx(path: Path) -> OnnxModel:
                 f"{path}: the {record.role} of layer {record.layer} holds NaN or infinity. Training had diverged, "
                 "or the file is damaged: export an earlier checkpoint."
             )
-    refuse_unwritten(file.data_files[0] if file.data_files else path, records, arrays)
     if eight_bit:
         log.info("%s has 8-bit weights, which are run as floats. For int8, use `darkserve quantize --calibrate`", path)
     if not architecture.heads and "task" not in file.metadata:
