@@ -88,12 +88,13 @@ def test_the_frigate_setting(server, locked_server, key):
 
 
 @pytest.mark.parametrize("route", ["ping", "version", "updateavailable"])
-def test_status(server, locked_server, key, route):
-    fields = server.get(f"/v1/status/{route}").json()
+@pytest.mark.parametrize("prefix", ["/v1/status", "/v1/server/status"])
+def test_status(server, locked_server, key, prefix, route):
+    fields = server.get(f"{prefix}/{route}").json()
     assert (fields["success"], list(fields["version"])) == (True, ["major", "minor", "patch"])
     assert ("updateAvailable" in fields) == (route == "updateavailable")
-    assert locked_server.get(f"/v1/status/{route}").status_code == 401
-    assert locked_server.get(f"/v1/status/{route}?api_key={key}").status_code == 200
+    assert locked_server.get(f"{prefix}/{route}").status_code == 401
+    assert locked_server.get(f"{prefix}/{route}?api_key={key}").status_code == 200
 
 
 def test_the_list_needs_the_key(locked_server, key):

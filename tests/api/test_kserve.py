@@ -142,3 +142,23 @@ def test_malformed_requests(server, body, headers, cause):
     reply = server.post("/v2/models/colours/infer", content=body, headers=headers)
     assert reply.status_code == 400
     assert cause in reply.json()["error"]
+
+
+def test_the_model_configuration(client):
+    assert "model_configuration" in client.get_server_metadata()["extensions"]
+    config = client.get_model_config("colours")
+    assert config == client.get_model_config("colours", "1")
+    assert (config["name"], config["max_batch_size"]) == ("colours", 0)
+    assert config["input"] == [{"name": "image", "data_type": "TYPE_STRING", "dims": [1]}]
+    assert config["output"][0] == {"name": "boxes", "data_type": "TYPE_FP32", "dims": [-1, 4]}
+    assert [output["name"] for output in client.get_model_config("hues")["output"]] == ["scores", "class_ids", "labels"]
+    for arguments in ("none",), ("colours", "2"):
+        with pytest.raises(InferenceServerException, match="404"):
+            client.get_model_config(*arguments)
+
+
+@pytest.mark.parametrize("outputs", [None, [{"name": "labels", "parameters": None}]])
+def test_an_optional_field_may_be_null(server, outputs):
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": [base64.b64encode(RED).decode()]}
+    body = {"id": None, "parameters": None, "inputs": [{**tensor, "parameters": None}], "outputs": outputs}
+    assert server.post("/v2/models/colours/infer", json=body).json()["outputs"][-1]["data"] == ["red"]

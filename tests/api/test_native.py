@@ -14,6 +14,7 @@ from PIL import Image
 import darkserve
 from darkserve.cli.bench_url import bench_url
 from darkserve.errors import DarkserveError
+from darkserve.system.version import VERSION
 from tests.networks import encoded, scene
 from tests.serve.running import RED, labels, refusal
 
@@ -247,11 +248,26 @@ def test_the_key(locked_server, key):
     assert key not in locked_server.log
 
 
+def test_the_log_and_the_metrics_name_the_client_and_the_model(server):
+    def counts():
+        return np.array([server.metric("requests_total", model=name) for name in ("room", "absent")])
+
+    before = counts()
+    for name in "room", "absent":
+        server.post("/detect", files={"image": RED}, data={"model": name}, headers={"X-Request-ID": f"for-{name}"})
+    server.wait_for_log(r"\[for-room] POST /detect 200 [\d.]+ ms client=127.0.0.1 model=room\n")
+    server.wait_for_log(r"\[for-absent] POST /detect 404 unknown_model [\d.]+ ms client=127.0.0.1 model=-\n")
+    assert list(counts() - before) == [1, 0]  # a client's own words never become a label
+    assert server.metric("request_seconds_count", model="room") >= 1
+    assert server.metric("info", version=VERSION) == 1
+
+
 def test_the_log_as_json(locked_server):
     locked_server.get("/models", headers={"X-Request-ID": "json-1"})
     locked_server.wait_for_log("json-1")
     (line,) = [line for line in map(json.loads, locked_server.log.splitlines()) if line.get("request_id") == "json-1"]
     assert (line["method"], line["path"], line["status"]) == ("GET", "/models", 401)
+    assert (line["client"], line["model"]) == ("127.0.0.1", None)
 
 
 def test_static_files_stay_in_their_folder(server):
