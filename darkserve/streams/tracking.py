@@ -8,7 +8,7 @@ which costs more than the arithmetic once each camera has a thread.
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
 from operator import itemgetter
@@ -50,6 +50,7 @@ _FIRST_COVARIANCE = 4.0, 0.0, 1400.0  # position's variance, the covariance, vel
 
 _Corners = tuple[float, float, float, float]
 _Box = tuple[float, float, float, float, int, float, int]  # the corners, the class, the score and the row
+_Pair = tuple[bool, int, float, int, _Box]  # three keys that rank a match, the track's place, and the box
 _CLASS: Final = 4
 _SCORE: Final = 5
 _ROW: Final = 6
@@ -245,7 +246,7 @@ def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], low: bool) -> dic
     if not tracks or not boxes:
         return {}
     index = _BoxIndex(boxes)
-    pairs = []
+    pairs: list[_Pair] = []
     for number, track in enumerate(tracks):
         least = _LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU
         for iou, box in index.overlapping(track.corners):
@@ -253,18 +254,12 @@ def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], low: bool) -> dic
             if iou >= (least if same_class else _SAME_OBJECT_IOU):
                 cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
                 pairs.append((track.scores_unlike(box), not track.confirmed, cost, number, box))
-    ids = {}
-    for _, _, _, number, box in sorted(pairs):
-        track = tracks[number]
-        if track.misses and box[_ROW] not in ids:
-            track.correct(box)
-            ids[box[_ROW]] = track.id
-    return ids
+    return _assign(tracks, pairs, _Track.correct)
 
 
 def _match_by_distance(tracks: list[_Track], boxes: list[_Box], step: float) -> dict[int, int]:
     """As `_match_by_overlap`, for objects that move more than their own size from one frame to the next."""
-    pairs = []
+    pairs: list[_Pair] = []
     for number, track in enumerate(tracks):
         width, height = _size(track.last)
         if not (0 < track.misses <= LOST_FRAMES and width > 0 and height > 0):
@@ -279,11 +274,16 @@ def _match_by_distance(tracks: list[_Track], boxes: list[_Box], step: float) -> 
             growth = max(_size(box)) / max(width, height)
             if distance <= reach and box[_CLASS] == track.class_id and 1 / _MOST_GROWTH <= growth <= _MOST_GROWTH:
                 pairs.append((track.scores_unlike(box), track.misses, distance, number, box))
+    return _assign(tracks, pairs, _Track.jump)
+
+
+def _assign(tracks: list[_Track], pairs: list[_Pair], update: Callable[[_Track, _Box], None]) -> dict[int, int]:
+    """Takes the pairs best first, each track and box once."""
     ids = {}
     for _, _, _, number, box in sorted(pairs):
         track = tracks[number]
         if track.misses and box[_ROW] not in ids:
-            track.jump(box)
+            update(track, box)
             ids[box[_ROW]] = track.id
     return ids
 

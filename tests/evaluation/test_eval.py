@@ -259,3 +259,11 @@ def test_escape_codes_do_not_reach_the_terminal(folder, tmp_path):
 
 def test_a_classifier_is_refused(classifier_cfg, folder):
     assert "cannot detect" in refusal("eval", classifier_cfg, folder, *OPTIONS)
+
+
+def test_every_class_of_a_box_is_scored_though_the_model_gives_only_its_best(detector_cfg, tmp_path):
+    (detector_cfg.parent / "darkserve.toml").write_text("best_class = true")
+    image = write_scene(tmp_path / "set" / "a.png", {(1, 2): (255, 0, 200)})
+    image.with_suffix(".txt").write_text("2 0.375 0.625 0.25 0.25")
+    (report,) = json_lines("eval", detector_cfg, image.parent, *OPTIONS)
+    assert (report["counts"]["tp"], report["ap50"]) == (1, pytest.approx(1))

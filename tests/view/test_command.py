@@ -40,6 +40,7 @@ AS_ON_WINDOWS = """
 import ctypes, os, signal, sys
 import asyncio, multiprocessing.connection
 import av, fastapi, onnx, onnxruntime, prometheus_client, rich.progress, typer, uvicorn
+asyncio.new_event_loop().close()  # which chooses the kind of loop
 for module in "fcntl", "pwd", "resource", "termios", "uvloop":
     sys.modules[module] = None
 missing = {os: "fork register_at_fork sched_getaffinity sysconf", signal: "SIGHUP SIGKILL"}
