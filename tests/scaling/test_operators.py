@@ -102,8 +102,8 @@ def test_a_large_photo_the_page_and_the_live_view_pass_through_nginx(server, det
             assert len(links) >= 3
             assert {client.head(page + link).status_code for link in links} == {200}
         with client.stream("GET", "/live/events") as events:
-            rig.show(0)
-            assert json.loads(next(events.iter_lines()))["frame"] == 1
+            until(lambda: rig.show(0) or rig.lines)  # once the view has this reader
+            assert json.loads(next(events.iter_lines()))["frame"] == rig.statuses[0].frames
         with client.stream("GET", "/live/streams/0.mjpg") as frames:
             assert any(b"\xff\xd9" in chunk for chunk in frames.iter_raw())  # a JPEG's end
         assert refusal(client.get("/live/streams", headers={"Host": "vision.example.com"})) == (403, "forbidden")
