@@ -64,6 +64,7 @@ class Jpeg(NamedTuple):
     header: JpegHeader
     scan_start: int
     decode: Callable[[], np.ndarray]  # on the host, upright; it raises ImageError for a damaged file
+    warnings: list[str]  # what `decode` has found. The device leaves it every file that could give one.
 
     def upright_steps(self, pitch: int) -> tuple[int, int, int]:
         """In bytes of the stored pixels: where the upright image starts, and the steps down and across it."""
@@ -274,6 +275,9 @@ class Engine(Protocol):
 
     def time_forward(self, x: np.ndarray) -> float:
         """The median milliseconds of the network alone, with `x` already on the device."""
+
+    def time_batch(self, size: int) -> float:
+        """The seconds that a batch keeps the device busy, from one run. Once warm, this needs no memory."""
 
     def time_kernels(self, x: np.ndarray) -> list[KernelTime]: ...
 

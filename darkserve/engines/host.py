@@ -152,6 +152,11 @@ class HostEngine(ABC):
     def time_forward(self, x: np.ndarray) -> float:
         return median_ms(lambda: self.forward(x))
 
+    def time_batch(self, size: int) -> float:
+        start = time.perf_counter()
+        self.warm(1)
+        return size * (time.perf_counter() - start)
+
     def _run_frame(self, frame: Frame) -> tuple[list[np.ndarray], Precision]:
         with np.errstate(over="ignore", invalid="ignore"):
             outputs, precision = self.run_one(resize(frame, self.graph.input_shape, self.graph.preprocessing)[None])

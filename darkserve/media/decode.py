@@ -23,7 +23,6 @@ from darkserve.media.image import (
     header_size,
     image_pixels,
     orientation_of,
-    size_of,
     unread_jpeg,
 )
 from darkserve.media.jpeg import device_segments, plain_jpeg_size
@@ -33,7 +32,6 @@ from darkserve.redaction import redact_address
 
 log = logging.getLogger(__name__)
 
-_START_OF_JPEG = b"\xff\xd8"
 _READ_WHOLE_BYTES = 32 << 20  # of a larger file, the header is checked before the rest is read
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
@@ -42,6 +40,7 @@ class DLPackArray(Protocol):
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
+_Path = str | os.PathLike
 _Bytes = bytes | bytearray | memoryview
 ImageSource = str | os.PathLike[str] | _Bytes | BinaryIO | Image.Image | np.ndarray | DLPackArray
 Allocate = Callable[[tuple[int, ...]], np.ndarray]
@@ -90,31 +89,37 @@ def decode(
     """
     if isinstance(source, np.ndarray):
         return array_pixels(source, channels, max_pixels, bgr)
-    warn = partial(_warn, source, warnings)
-    if isinstance(source, str | os.PathLike):
-        return _decode_path(source, channels, max_pixels, engine, warn)
-    if isinstance(source, Image.Image):
-        return _decode_pil(source, channels, max_pixels, engine, warn)
     if isinstance(source, DevicePixels):
         stays = engine and source.shape[2] == channels
         return source if stays else array_pixels(decoded(source), channels, max_pixels, bgr)
     if hasattr(source, "__dlpack_device__"):
         return _decode_dlpack(source, channels, max_pixels, bgr, engine)
+    warn = partial(_warn, source, warnings)
+    if isinstance(source, _Path):
+        return _decode_path(source, channels, max_pixels, engine, warn)
+    if isinstance(source, Image.Image):
+        return _decode_pil(source, channels, max_pixels, engine, warn)
     data = bytes(source) if isinstance(source, _Bytes) else read_file(source)
-    return _decode_bytes(data, channels, max_pixels, engine, warn, allocate)
+    return _left_to(engine, data, channels, max_pixels) or _decode_bytes(data, channels, max_pixels, warn, allocate)
+
+
+def _left_to(engine: Engine | None, data: bytes, channels: int, max_pixels: int, path: object = None) -> Jpeg | None:
+    return for_device(data, max_pixels, path) if channels == 3 and engine and engine.decodes_jpeg() else None
 
 
 def _warn(source: object, warnings: list[str] | None, text: str) -> None:
-    prefix = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+    if warnings and text in warnings:
+        return
+    prefix = f"{source}: " if isinstance(source, _Path) else ""
     log.warning("%s%s", prefix, text)
     if warnings is not None:
         warnings.append(text)
 
 
-def for_device(data: bytes, max_pixels: int) -> Jpeg | None:
+def for_device(data: bytes, max_pixels: int, path: object = None) -> Jpeg | None:
     """The file as it is, if a GPU may decode it. This first step of `decode` is quick enough for an event loop."""
     found = device_segments(data, max_pixels)
-    return _jpeg(np.frombuffer(data, np.uint8), *found) if found else None
+    return _jpeg(np.frombuffer(data, np.uint8), *found, path) if found else None
 
 
 def checked_jpeg(data: np.ndarray, orientation: int) -> Jpeg | None:
@@ -123,15 +128,17 @@ def checked_jpeg(data: np.ndarray, orientation: int) -> Jpeg | None:
     return _jpeg(data, segments, orientation) if segments and segments.baseline else None
 
 
-def _jpeg(data: np.ndarray, segments: Segments, orientation: int) -> Jpeg:
+def _jpeg(data: np.ndarray, segments: Segments, orientation: int, path: object = None) -> Jpeg:
     header = segments.baseline
     assert header
     shape = (header.width, header.height, 3) if orientation > 4 else (header.height, header.width, 3)
-    return Jpeg(data, shape, orientation, header, segments.scan_start, partial(_decode_array, data))
+    warnings: list[str] = []
+    on_host = partial(_decode_left_over, data, path, warnings)
+    return Jpeg(data, shape, orientation, header, segments.scan_start, on_host, warnings)
 
 
-def _decode_array(file: np.ndarray) -> np.ndarray:
-    return decode(file.data)
+def _decode_left_over(file: np.ndarray, path: object, warnings: list[str]) -> np.ndarray:
+    return _decode_bytes(file.tobytes(), 3, MAX_PIXELS, partial(_warn, path, warnings))
 
 
 def naming(source: object, error: Exception) -> str:
@@ -148,7 +155,7 @@ def _decode_path(
                 return image_pixels(io.BufferedReader(file), channels, max_pixels, warn)
             data = file.read(size)
             data += file.readall() if len(data) < size else b""
-        return _decode_bytes(data, channels, max_pixels, engine, warn)
+        return _left_to(engine, data, channels, max_pixels, path) or _decode_bytes(data, channels, max_pixels, warn)
     except (OSError, ValueError) as error:
         if looks_like_address(str(path)):  # the cause would show its password
             raise ImageError(f"{redact_address(str(path))}: this is no file. A camera needs model.stream") from None
@@ -168,21 +175,14 @@ def _decode_pil(image: Image.Image, channels: int, max_pixels: int, engine: Engi
 
 
 def _decode_bytes(
-    data: bytes,
-    channels: int,
-    max_pixels: int,
-    engine: Engine | None,
-    warn: Warn,
-    allocate: Allocate | None = None,
-) -> Pixels:
-    if channels == 3 and data.startswith(_START_OF_JPEG):
-        if engine and engine.decodes_jpeg() and (jpeg := for_device(data, max_pixels)):
-            return jpeg
-        if (size := plain_jpeg_size(data)) and size[0] * size[1] <= max_pixels:
-            pixels = allocate((*size[::-1], 3)) if allocate else np.empty((*size[::-1], 3), np.uint8)
-            with suppress(ValueError):  # Pillow takes some flaws that this does not, and names the rest
-                simplejpeg.decode_jpeg(data, buffer=pixels)  # unlike Pillow, without the GIL
-                return pixels
+    data: bytes, channels: int, max_pixels: int, warn: Warn, allocate: Allocate | None = None
+) -> np.ndarray:
+    size = plain_jpeg_size(data) if channels == 3 else None
+    if size and size[0] * size[1] <= max_pixels:
+        pixels = allocate((*size[::-1], 3)) if allocate else np.empty((*size[::-1], 3), np.uint8)
+        with suppress(ValueError):  # Pillow takes some flaws that this does not, and names the rest
+            simplejpeg.decode_jpeg(data, buffer=pixels)  # unlike Pillow, without the GIL
+            return pixels
     if allocate:
         allocate((*header_size(io.BytesIO(data), max_pixels)[::-1], channels))
     pixels = image_pixels(io.BytesIO(data), channels, max_pixels, warn)
@@ -194,28 +194,32 @@ def _decode_bytes(
 
 
 def _decode_dlpack(array: Any, channels: int, max_pixels: int, bgr: bool, engine: Engine | None) -> Pixels:
-    from darkserve.engines import cuda  # a back end is imported only when it may be used
-
     kind, index = array.__dlpack_device__()
     shape: Sequence[int] = getattr(array, "shape", ())
+    device_pixels = _gpu_reader(index) if kind == _DLPACK_CUDA and len(shape) == 3 else None
     try:
-        if kind == _DLPACK_CUDA and len(shape) == 3 and _is_usable_gpu(index):
-            if engine and shape[2] == channels and (channels == 3 or not bgr):
-                check_size(size_of(array), max_pixels)
-                return cuda.device_pixels(array, reverse_channels=bgr)
-            on_host = decoded(cuda.device_pixels(array))
-        else:
+        if not device_pixels:
             on_host = np.from_dlpack(array, device=None if kind == _DLPACK_CPU else "cpu")
+        elif engine and shape[2] == channels and (channels == 3 or not bgr):
+            check_size((shape[1], shape[0]), max_pixels)
+            return device_pixels(array, bgr)
+        else:
+            on_host = decoded(device_pixels(array, False))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ImageError(f"This {type(array).__name__} cannot be read as a uint8 array: {error}") from error
     return array_pixels(on_host, channels, max_pixels, bgr)
 
 
 @cache
-def _is_usable_gpu(index: int) -> bool:
+def _gpu_reader(index: int) -> Callable[[Any, bool], DevicePixels] | None:
+    """None if that GPU cannot be used. A back end is imported only when it may be."""
     from darkserve.engines.cuda import unavailable_reason
 
-    return unavailable_reason(index) is None
+    if unavailable_reason(index):
+        return None
+    from darkserve.engines.cuda.dlpack import device_pixels
+
+    return device_pixels
 
 
 def read_file(file: Any) -> bytes:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import simplejpeg
 from PIL import Image
 
-from darkserve.engines.engine import JpegHeader
 from darkserve.errors import ImageError
 from darkserve.media.image import Size, orientation_of
 from darkserve.media.jpeg_header import Segments, split_header
@@ -15,6 +14,7 @@ from darkserve.media.jpeg_scans import END_OF_IMAGE, ZERO_RUN, has_every_scan, h
 
 LARGEST_FOR_DEVICE = 51_000_000  # pixels; more would not fit a small card's staging buffer
 LONGEST_FOR_DEVICE = 32 << 20  # bytes
+_START_OF_IMAGE = b"\xff\xd8"
 _LONGEST_SIDE = 65500  # that libjpeg decodes
 
 
@@ -25,9 +25,9 @@ class _Ordinary(NamedTuple):
 
 
 def _ordinary(data: bytes) -> _Ordinary | None:
-    """None for any file but a JPEG of one frame, in the usual colours."""
-    segments = split_header(data)
-    if not segments or has_more_frames(data):  # the general decoder warns of them
+    """None for any file but a JPEG in the usual colours."""
+    segments = split_header(data) if data.startswith(_START_OF_IMAGE) else None
+    if not segments:
         return None
     with suppress(Exception):  # the general decoder names what is wrong
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -40,7 +40,7 @@ def _ordinary(data: bytes) -> _Ordinary | None:
 def plain_jpeg_size(data: bytes) -> Size | None:
     """The size of a JPEG that `simplejpeg` decodes as the general decoder would; None for any other file."""
     file = _ordinary(data)
-    if not file or file.orientation != 1:
+    if not file or file.orientation != 1 or has_more_frames(data):  # the general decoder warns of those
         return None
     with suppress(ImageError):
         if data.rfind(ZERO_RUN, file.segments.scan_start) < 0 if file.segments.baseline else has_every_scan(data):
@@ -49,23 +49,13 @@ def plain_jpeg_size(data: bytes) -> Size | None:
 
 
 def device_segments(data: bytes, max_pixels: int) -> tuple[Segments, int] | None:
-    """The header and the orientation of a file that a GPU may decode.
-
-    The GPU checks that the scan fits the picture exactly, but zeros in place of a lost part could pass that.
-    """
+    """The header and the orientation of a file that a GPU may decode. The GPU checks all that follows the header."""
     file = _ordinary(data) if len(data) <= LONGEST_FOR_DEVICE else None
     if not file or not file.segments.baseline:
         return None
     width, height = file.size
     if max(width, height) > _LONGEST_SIDE or width * height > min(max_pixels, LARGEST_FOR_DEVICE):
         return None
-    start = file.segments.scan_start
-    end = data.rfind(END_OF_IMAGE, start)  # coded data never holds this marker
-    if end < 0 or not (_zeros_can_be_flat(file.segments.baseline) or data.rfind(ZERO_RUN, start, end) < 0):
+    if data.rfind(END_OF_IMAGE, file.segments.scan_start) < 0:  # coded data never holds this marker
         return None
     return file.segments, file.orientation
-
-
-def _zeros_can_be_flat(header: JpegHeader) -> bool:
-    """Whether the first AC code, which zeros repeat, ends a block."""
-    return header.huffman_tables[2].startswith(b"\0", 16)

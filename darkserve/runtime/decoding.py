@@ -87,7 +87,7 @@ class Decoder:
         if not (self._engine and self._runner.takes_jpeg()):
             return None
         path = image if isinstance(image, _PATH) else None
-        jpeg = for_device(bytes(image) if path is None else _read_jpeg(path), MAX_PIXELS)
+        jpeg = for_device(bytes(image) if path is None else _read_jpeg(path), MAX_PIXELS, path)
         return Request(jpeg, self._options, path=path) if jpeg else None
 
 

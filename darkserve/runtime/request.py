@@ -7,7 +7,7 @@ from operator import attrgetter
 from os import PathLike
 from typing import Any
 
-from darkserve.engines.engine import Pixels, SharedImage
+from darkserve.engines.engine import Jpeg, Pixels, SharedImage
 from darkserve.media.image import size_of
 from darkserve.results import Result
 from darkserve.runtime.result_builder import ResultBuilder, Rows
@@ -36,6 +36,11 @@ class Request:
     outputs: Sequence[Any] = ()  # of the frames that have run, while tiles are left
     image: SharedImage | None = None  # what its tiles are cut from, meanwhile
 
+    @property
+    def all_warnings(self) -> tuple[str, ...]:
+        """Once it has run, since a JPEG that the GPU has left is decoded only then."""
+        return (*self.warnings, *self.pixels.warnings) if isinstance(self.pixels, Jpeg) else self.warnings
+
 
 def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
     """For each request that has ended: its result, or the error that it alone met."""
@@ -45,7 +50,7 @@ def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
         same_version: list[Any] = list(group)
         rows = [request.outcome for request in same_version]
         sizes = [size_of(request.pixels) for request in same_version]
-        built += builder.build(rows, sizes, [request.warnings for request in same_version])
+        built += builder.build(rows, sizes, [request.all_warnings for request in same_version])
     if len(built) == len(requests):
         return built
     results = iter(built)

@@ -20,10 +20,10 @@ FORMS = {  # what is stored, and the view of it that is the image
 def model(either_card, detector_cfg):
     if either_card:
         either_card.tunes = False
-    decode._is_usable_gpu.cache_clear()
+    decode._gpu_reader.cache_clear()
     with darkserve.load(detector_cfg, device="cuda") as model:
         yield model
-    decode._is_usable_gpu.cache_clear()
+    decode._gpu_reader.cache_clear()
 
 
 @pytest.mark.parametrize("settings", [{}, {"bgr": True}, {"tile": 128}, {"bgr": True, "tile": 128}], ids=str)

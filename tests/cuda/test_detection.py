@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from darkserve.engines.box_table import box_table
-from darkserve.engines.cuda import device_pixels, open_engine
+from darkserve.engines.cuda import open_engine
 from darkserve.engines.engine import MAX_CANDIDATES, Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize
@@ -125,6 +125,8 @@ def test_resize(channels, rules):
 @pytest.mark.parametrize("form", ["plain", "planar", "cropped", "reversed"])
 def test_pixels_on_the_device_are_read_where_they_lie(form):
     import cupy
+
+    from darkserve.engines.cuda.dlpack import device_pixels
 
     net = Net(3, 16, 24)
     graph = net.finish(net.add(ops.Gather(np.arange(1152, dtype=np.int32).reshape(-1, 1, 1), 0.0), 0))

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
+import darkserve
 from darkserve.engines.cuda import open_engine
 from darkserve.engines.cuda.arch import asked_arch
 from darkserve.engines.engine import Frame, Placement
@@ -79,6 +81,24 @@ def test_padding_and_what_follows_the_picture_are_skipped(workspace):
     small, large = photo(96, 64, restart_marker_rows=1), photo(96, 128)
     padded = small.replace(b"\xff\xd1", b"\xff\xff\xff\xd1")[:-2] + b"\xff\xff\xd9"
     assert_exact(workspace, [padded, small + large, small + bytes(9000), small[:2] + segment(0xE5, large) + small[2:]])
+
+
+def test_the_host_warns_of_more_frames(either_card, detector_cfg, tmp_path, caplog):
+    (path := tmp_path / "frames.jpg").write_bytes(photo(96, 64) + photo(96, 64, quality=50))
+    model = darkserve.load(detector_cfg, device="cuda")
+    found = [model.detect(path), *model.detect_batch([path.read_bytes(), photo()]), model.detect(path, tile=64)]
+    assert [len(each.warnings) for each in found] == [1, 1, 0, 1]
+    assert f"{path}: The file has several pages or frames" in caplog.text
+
+
+@pytest.mark.gpu
+def test_zeros_that_no_flat_area_gives_are_left_to_the_host(workspace):
+    """With the standard's tables they code blocks of -1, which may end just where the picture does."""
+    header = photo(8, 8, mode="L")[: for_device(photo(8, 8, mode="L"), 64).scan_start]
+    header = header.replace(b"\x08\x00\x08\x00\x08", b"\x08\x00\x08\x00\x40")  # eight blocks of 191 bits
+    data = header + bytes(191) + b"\xff\xd9"
+    assert simplejpeg.decode_jpeg(data).shape == (8, 64, 3)
+    assert decode_on_device(workspace, [data]) == [None]
 
 
 def ended_at(data, length):

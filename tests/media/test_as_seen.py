@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import darkserve
-from darkserve.media.decode import decode, for_device
+from darkserve.media.decode import decode
 from darkserve.media.drawing import draw
 from tests.networks import encoded
 
@@ -164,7 +164,6 @@ def test_the_later_frames_of_mjpeg_get_a_warning(between, progressive):
     warnings = []
     np.testing.assert_array_equal(decode(data, warnings=warnings), decode(first, warnings=warnings))
     assert warnings == ["The file has several pages or frames, and only the first is read"]
-    assert not for_device(data, 10**8)
 
 
 def test_a_result_carries_the_warnings_of_its_own_image(detector_cfg):

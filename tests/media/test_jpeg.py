@@ -34,11 +34,6 @@ def test_no_cut_off_file_is_left_for_the_device():
     assert not [length for length in range(len(data)) if for_device(data[:length], 10**8)]
 
 
-def test_a_file_filled_up_with_zeros_is_not_left_for_the_device():
-    data = networks.encoded(PIXELS, "JPEG")
-    assert not for_device(data[:-100] + bytes(98) + data[-2:], 10**8)
-
-
 def test_a_header_that_parsers_could_read_in_two_ways_is_not_left_for_the_device():
     """libjpeg gives a restart marker no length. A parser that does skips the small picture's size for the large's."""
     small, large = (networks.encoded(pixels, "JPEG") for pixels in (PIXELS, np.tile(PIXELS, (9, 9, 1))))

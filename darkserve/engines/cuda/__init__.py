@@ -4,17 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from darkserve.engines.cuda.diagnosis import Finding, diagnose, driver_library, unavailable_reason
-from darkserve.engines.engine import DevicePixels, Engine, Precision
+from darkserve.engines.engine import Engine, Precision
 from darkserve.graph.graph import Graph
 
-__all__ = ["Finding", "device_pixels", "diagnose", "driver_library", "open_engine", "unavailable_reason", "using"]
-
-
-def device_pixels(source: object, *, reverse_channels: bool = False) -> DevicePixels:
-    """`source` is a uint8 array on a GPU, with DLPack. It must not change while the pixels are in use."""
-    from darkserve.engines.cuda import dlpack
-
-    return dlpack.device_pixels(source, reverse_channels)
+__all__ = ["Finding", "diagnose", "driver_library", "open_engine", "unavailable_reason", "using"]
 
 
 @contextmanager

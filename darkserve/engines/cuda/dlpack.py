@@ -11,7 +11,8 @@ from darkserve.engines.engine import DevicePixels
 from darkserve.errors import ImageError
 
 
-def device_pixels(source: object, reverse_channels: bool) -> DevicePixels:
+def device_pixels(source: object, reverse_channels: bool = False) -> DevicePixels:
+    """`source` is a uint8 array on a GPU, with DLPack. It must not change while the pixels are in use."""
     try:
         array = source if isinstance(source, cupy.ndarray) else cupy.from_dlpack(source)
         device = array.device

@@ -222,6 +222,19 @@ class CudaEngine:
             replays = 20 if driver.milliseconds(graph, workspace.stream, 3) < 50 else 3
             return statistics.median(driver.milliseconds(graph, workspace.stream, replays) for _ in range(5))
 
+    def time_batch(self, size: int) -> float:
+        network = self.network
+        workspace = network.workspace
+        request = Request(network.purpose, network.dtype, bucket(size))
+        with self._gpu.current():
+            network.compile(request)
+            with workspace.lock:
+                graph = network.cuda_graph(request)
+                header = Header(workspace.header, request.batch)
+                driver.clear(header.address, header.size, workspace.stream)  # with no jobs, nothing is read or sent
+                graph.launch(workspace.stream)  # the first run also loads the kernels
+                return driver.milliseconds(graph, workspace.stream) / 1000
+
     def time_kernels(self, x: np.ndarray) -> list[KernelTime]:
         network = self.network
         with self._gpu.current(), network.workspace.lock:

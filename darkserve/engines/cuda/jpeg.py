@@ -52,18 +52,17 @@ def geometry(header: JpegHeader) -> Geometry:
     mcus_down = blocks(header.height, 8 * luma.down)
     mcus = mcus_across * mcus_down
     components: list[int | bytes] = []
-    first_blocks = []
-    mcu_blocks = roles = 0
-    for number, each in enumerate((*header.components, _NO_COMPONENT, _NO_COMPONENT)[:3]):
+    mcu_blocks = dc_choices = ac_choices = 0
+    for each in (*header.components, _NO_COMPONENT, _NO_COMPONENT)[:3]:
         components += each.across, each.down, mcu_blocks, each.ac_table, each.quantization
-        first_blocks.append(mcu_blocks)
         for _ in range(each.across * each.down):
-            roles |= (each.dc_table | each.ac_table << 1 | (number > 0) << 2) << 3 * mcu_blocks
+            dc_choices |= each.dc_table << mcu_blocks
+            ac_choices |= each.ac_table << mcu_blocks
             mcu_blocks += 1
     pitch = 3 * round_up(header.width, 8)
     fields = _HEADER.pack(
         *(header.width, header.height, mcus_across, mcus_down, mcu_blocks, len(header.components)),
-        *(min(header.restart_interval or mcus, mcus), roles, first_blocks[2], pitch),
+        *(min(header.restart_interval or mcus, mcus), dc_choices, ac_choices, pitch),
         *components,
         *header.huffman_tables,
     )

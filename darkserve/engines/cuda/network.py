@@ -110,10 +110,15 @@ class Network:
                         key: kept for key, kept in self._cuda_graphs.items() if key.batch != problem.batch
                     }
 
+    @property
+    def purpose(self) -> Purpose:
+        """What its requests ask for."""
+        flat = self.graph.output_shapes[-1][1:] == (1, 1)
+        return "detect" if self.graph.detector else "classify" if flat else "forward"
+
     def warm(self, max_batch: int) -> None:
         """Takes the memory first, so that a batch which does not fit fails at once."""
-        flat = self.graph.output_shapes[-1][1:] == (1, 1)
-        purpose: Purpose = "detect" if self.graph.detector else "classify" if flat else "forward"
+        purpose = self.purpose
         buckets = sorted({bucket(images) for images in range(1, max_batch + 1)}, reverse=True)
         requests = [Request(purpose, self.dtype, batch) for batch in buckets]
         requests += [Request(purpose, DType.FP32, 1)] * (self.precision == "fp16")  # for an image that overflows

@@ -92,7 +92,7 @@ class Peer:
             else:
                 builder = request.builder
             assert outcome is not None
-            answers.append(Done(request.id, outcome, request.started, request.finished))
+            answers.append(Done(request.id, outcome, request.started, request.finished, request.all_warnings))
         packed = pack(answers)
         with self._sending:
             if builder and self._builders.get(builder.model) is not builder:

@@ -15,6 +15,7 @@ from darkserve.errors import DarkserveError, DeviceMemoryError, ModelError
 from darkserve.formats.loader import HostModel
 from darkserve.options import ClassifyOptions
 from darkserve.runtime.batch import ModelLease, is_fatal
+from darkserve.runtime.costs import host_jpeg_pixels
 from darkserve.runtime.runner import Runner
 from darkserve.serve.engine.on_disk import ModelOnDisk
 from darkserve.serve.engine.shadows import Shadows
@@ -340,4 +341,5 @@ def _version(runner: Runner) -> Version:
         precision=runner.engine.precision,
         defaults=runner.defaults if runner.task == "detect" else ClassifyOptions(),
         takes_jpeg=runner.takes_jpeg(),
+        host_jpeg_pixels=host_jpeg_pixels(runner),
     )

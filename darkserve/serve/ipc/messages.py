@@ -40,6 +40,7 @@ class Done(NamedTuple):
     outcome: Rows | Exception
     started: float = 0.0  # time.monotonic(), which all processes share
     finished: float = 0.0
+    warnings: tuple[str, ...] = ()  # about a JPEG that the engine has decoded
 
 
 class Version(NamedTuple):
@@ -52,6 +53,7 @@ class Version(NamedTuple):
     precision: str
     defaults: DetectOptions | ClassifyOptions
     takes_jpeg: bool = False
+    host_jpeg_pixels: int = 0  # while the card is full, JPEGs up to this size are better decoded by the workers
 
 
 class ModelStatus(NamedTuple):
@@ -94,7 +96,7 @@ _unpack_options = lru_cache(64)(pickle.loads)
 
 def _plain(message: Message) -> object:
     if isinstance(message, list):
-        return [(number, _plain_rows(outcome), started, finished) for number, outcome, started, finished in message]
+        return [(number, _plain_rows(outcome), *rest) for number, outcome, *rest in message]
     if not isinstance(message, Submit):
         return message
     number, model, offset, shape, options, alone, jpeg = message
@@ -105,9 +107,7 @@ def _plain(message: Message) -> object:
 
 def _restored(message: Any) -> Message:
     if isinstance(message, list):
-        return [
-            Done(number, _restored_rows(outcome), started, finished) for number, outcome, started, finished in message
-        ]
+        return [Done(number, _restored_rows(outcome), *rest) for number, outcome, *rest in message]
     if type(message) is not tuple:
         return message
     number, model, offset, shape, options, alone, jpeg = message

@@ -149,6 +149,7 @@ class EngineClient(asyncio.Protocol):
         waiting, dones, rows = zip(*answered, strict=True)
         sizes = [(pending.request.shape[1], pending.request.shape[0]) for pending in waiting]
         builder = self._builders[waiting[0].request.model]
-        results = builder.build(rows, sizes, [pending.warnings for pending in waiting])
+        warnings = [pending.warnings + done.warnings for pending, done, _ in answered]
+        results = builder.build(rows, sizes, warnings)
         for pending, done, result in zip(waiting, dones, results, strict=True):
             pending.answer.set_result(Answer(result, done.started, done.finished))

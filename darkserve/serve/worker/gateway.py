@@ -1,6 +1,7 @@
 """Runs one admitted request: decodes its image into shared memory, sends it to an engine, and waits for the result."""
 
 import itertools
+import math
 import time
 from concurrent.futures import Executor
 from functools import partial
@@ -8,8 +9,10 @@ from typing import NamedTuple
 
 from darkserve.engines.engine import Pixels
 from darkserve.media.decode import for_device
+from darkserve.media.image import size_of
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.results import Result
+from darkserve.runtime.runner import DEFAULT_BATCH
 from darkserve.serve.errors import QuarantinedError
 from darkserve.serve.ipc.memory import Progress
 from darkserve.serve.ipc.messages import Submit, Version
@@ -70,7 +73,7 @@ class Gateway:
     ) -> tuple[Pixels, tuple[int, int] | None]:
         """Puts the pixels in the lease's block or, for a GPU that will decode it, the file."""
         jpeg = for_device(image, self._max_pixels) if version.takes_jpeg else None
-        if jpeg:
+        if jpeg and not (math.prod(size_of(jpeg)) <= version.host_jpeg_pixels and lease.queue_depth > DEFAULT_BATCH):
             lease.block(jpeg.data.shape)[...] = jpeg.data
             return jpeg, (len(image), jpeg.orientation)
         pixels = await lease.run_in(self._threads, lease.decode, image, version.input[0], warnings)

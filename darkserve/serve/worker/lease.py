@@ -53,6 +53,11 @@ class RequestLease:
             self._shared.memory.give_back(self._worker, size)
             self._bytes -= size
 
+    @property
+    def queue_depth(self) -> int:
+        """How many requests its model has, on all the workers."""
+        return 0 if self._queue is None else self._shared.queues.total(self._queue)
+
     def join_queue(self, queue: int) -> bool:
         """In place of any other. False if it is full."""
         with accounts:

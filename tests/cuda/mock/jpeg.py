@@ -1,5 +1,6 @@
 """The JPEG decoder's kernels. The last puts a file together again from what the host described, for libjpeg-turbo."""
 
+import re
 import struct
 from ctypes import c_int
 
@@ -26,13 +27,13 @@ def _segment(marker, fields):
 
 
 def _header(fields):
-    width, height, _, _, _, count, interval, roles, _, _ = struct.unpack_from("10i", fields)
+    width, height, _, _, _, count, interval, dc_choices, _, _ = struct.unpack_from("10i", fields)
     parts, frame, scan = [b"\xff\xd8"], struct.pack(">BHHB", 8, height, width, count), bytes([count])
     for number in range(count):
         across, down, first_block, ac, steps = struct.unpack_from("4i64s", fields, 40 + 80 * number)
         parts.append(_segment(0xDB, bytes([number]) + steps))
         frame += bytes([number + 1, across << 4 | down, number])
-        scan += bytes([number + 1, (roles >> 3 * first_block & 1) << 4 | ac])
+        scan += bytes([number + 1, (dc_choices >> first_block & 1) << 4 | ac])
     for name, table in zip((0, 1, 16, 17), struct.unpack_from("272s" * 4, fields, 280), strict=True):
         parts.append(_segment(0xC4, bytes([name]) + table[: 16 + sum(table[:16])]))
     parts += _segment(0xC0, frame), _segment(0xDD, (interval * (interval < 1 << 16)).to_bytes(2))
@@ -50,8 +51,11 @@ def jpeg_pixels(k, files):
         k.card.require(not any(filled) and scan % 16 == scratch % 16 == target % 8 == 0, "a file is ill described")
         needed = k.constants["SCRATCH_PER_BYTE"] * size + k.constants["SCRATCH_PER_BLOCK"] * across * down * mcu_blocks
         k.card.bytes(scratch, k.constants["FIXED_SCRATCH"] + needed)[:] = 0xA5
+        data = _header(fields) + k.card.bytes(scan, size).tobytes()
+        if struct.pack(">HH", height, width) in re.findall(rb"(?s)\xff\xc0...(....)", data)[1:]:
+            continue
         try:
-            pixels = simplejpeg.decode_jpeg(_header(fields) + k.card.bytes(scan, size).tobytes())
+            pixels = simplejpeg.decode_jpeg(data)
         except ValueError:
             continue
         k.array(target, np.uint8, height, pitch)[:, : 3 * width] = pixels.reshape(height, -1)

@@ -72,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) jpeg_blocks(File* fi
         bool bad = false;
         ROLLED for (int k = 1, offset = block.position % 32; k < 64;) {
             const unsigned window = __funnelshift_l(low, high, offset);
-            const Symbol symbol = tables.find(file, table, window);
+            Symbol symbol = tables.look_up(table * TABLE_ENTRIES, window);
+            if (!symbol.packed) symbol = file.search(table, window, 16);
             k += symbol.coefficients();
             if (k > 64) bad = symbol.size() || symbol.coefficients() != Symbol::END_OF_BLOCK;
             else store(k - 1, symbol.value(window));

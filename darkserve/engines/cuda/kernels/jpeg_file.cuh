@@ -48,8 +48,9 @@ struct HuffmanCodes {
     }
 };
 
-// A lookup goes by the first ten of sixteen bits or, if they start with six ones as long codes do, by the last ten.
-DEVICE int table_entry(unsigned window) { return window < 0xFC000000 ? window >> 22 : (window >> 16) - 0xF800; }
+// A lookup goes by the first ten of sixteen bits or, if they are near the top as long codes are, by the last eleven.
+constexpr int FIRST_LONG_ENTRY = 1008, LONG_ENTRY_BASE = 0xF800;
+DEVICE int table_entry(unsigned window) { return max((int)(window >> 22), (int)(window >> 16) - LONG_ENTRY_BASE); }
 
 // The sum tables skip all the AC codes that ten bits hold, up to this many coefficients and one more code.
 constexpr int SUMMED_COEFFICIENTS = 16;
@@ -99,8 +100,7 @@ struct __align__(8) Block {
 struct File {
     int width, height, mcus_across, mcus_down, mcu_blocks, component_count;
     int interval;  // in MCUs; all of them if the file has no restart markers
-    int roles;     // three bits for each block of an MCU: its DC table, its AC table, and whether it is chroma
-    int cr_block;  // the first of an MCU that is Cr
+    int dc_choices, ac_choices;  // a bit for each block of an MCU: which table it has
     int pitch;     // of `pixels`
     Component components[3];
     HuffmanCodes codes[4];  // DC and then AC
@@ -143,7 +143,7 @@ static_assert(256 + 256 / CHUNK_BYTES * sizeof(Chunk) + sizeof(Tile) <= 256 * SC
 static_assert(64 + sizeof(Block) + sizeof(int) <= SCRATCH_PER_BLOCK);
 
 DEVICE Symbol table_symbol(const File& file, int table, int entry) {
-    if (entry >= 1024) return file.search(table, (0xF800u + entry) << 16, 16);
+    if (entry >= FIRST_LONG_ENTRY) return file.search(table, (unsigned)(LONG_ENTRY_BASE + entry) << 16, 16);
     const unsigned window = (unsigned)entry << 22;
     Symbol sum = file.search(table, window, 10);
     while (table >= SUM_TABLES && sum.packed && sum.bits() < 10 && sum.coefficients() <= SUMMED_COEFFICIENTS) {
@@ -163,9 +163,9 @@ template <int FIRST, int COUNT> struct __align__(16) SharedTables {
         for (int k = threadIdx.x; k < sizeof(entries) / 16; k += blockDim.x) ((uint4*)entries)[k] = source[k];
     }
 
-    DEVICE Symbol find(const File& file, int table, unsigned window) const {
-        const Symbol known = {entries[(table - FIRST) * TABLE_ENTRIES + table_entry(window)]};
-        return known.packed ? known : file.search(table, window, 16);
+    // `table` is its number times TABLE_ENTRIES.
+    DEVICE Symbol look_up(int table, unsigned window) const {
+        return {entries[table - FIRST * TABLE_ENTRIES + table_entry(window)]};
     }
 };
 

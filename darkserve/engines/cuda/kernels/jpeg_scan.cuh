@@ -6,7 +6,7 @@
 #pragma once
 #include "jpeg_file.cuh"
 
-constexpr int END_OF_IMAGE = 0xD9, FIRST_RESTART = 0xD0;
+constexpr int BASELINE_FRAME = 0xC0, FIRST_RESTART = 0xD0, END_OF_IMAGE = 0xD9, HOLE = 0x100;
 constexpr int MOST_WALKS = 64 * THREADS;  // in one pass over a tile, so that no file runs for long
 
 // Sixteen bytes of a scan. A data byte of 0xFF has a zero after it, and any number of 0xFF may pad a marker.
@@ -41,7 +41,24 @@ struct Run {
         return counts;
     }
 
-    DEVICE ByteCounts counts() const { return read({}, [](auto, int) {}, [](auto, int) {}); }
+    // Zeros in place of a lost part would decode. They are a flat area only if the first AC code ends a block.
+    DEVICE ByteCounts counts(const File& file) const {
+        const bool zeros = count == 16 && !(words[0] | words[1] | words[2] | words[3]);
+        if (zeros && file.codes[AC_TABLES].symbols[0]) return {0, 0, HOLE};
+        return read({}, [](auto, int) {}, [](auto, int) {});
+    }
+
+    // Whether a picture of the same size starts here, as in an MJPEG file. The host warns of that.
+    DEVICE bool starts_a_frame(const File& file, int start) const {
+        unsigned places = 0;
+        UNROLL for (int k = 0; k < 16; k++) places |= (k < count && byte(k - 1) == 0xFF && byte(k) == BASELINE_FRAME) << k;
+        for (int k = 0; places >> k; k++) {
+            const unsigned char* size = file.scan + start + k + 4;
+            if (!(places >> k & 1) || start + k + 8 > file.size) continue;
+            if ((size[0] << 8 | size[1]) == file.height && (size[2] << 8 | size[3]) == file.width) return true;
+        }
+        return false;
+    }
 };
 
 // The bytes of a file's scan that this block takes. The grid is at most THREADS wide.
@@ -57,7 +74,7 @@ struct Share {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) jpeg_count_bytes(File* files) {
-    const File& file = files[blockIdx.y];
+    File& file = files[blockIdx.y];
     if (!file.size) return;
     // The last blocks fill the tables, since they have no share of a small file.
     for (int k = (gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x; k < TABLES * TABLE_ENTRIES; k += gridDim.x * THREADS)
@@ -65,7 +82,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_count_bytes(File* fil
     const Share share(file);
     ByteCounts counts = {}, step;
     for (int start = share.start; start < share.stop; start += Share::STEP) {
-        scan_block(Run(file, start + 16 * threadIdx.x, share.stop).counts(), step);
+        const Run run(file, start + 16 * threadIdx.x, share.stop);
+        if (run.starts_a_frame(file, start + 16 * threadIdx.x)) file.bad_structure = true;
+        scan_block(run.counts(file), step);
         counts = counts.then(step);
     }
     if (threadIdx.x == 0) file.shares()[blockIdx.x] = counts;
@@ -93,24 +112,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_unstuff(File* files) 
     };
     auto on_restart = [&](ByteCounts at, int marker) {
         restarts[at.restarts] = 8 * at.bytes;
-        if (marker != FIRST_RESTART + at.restarts % 8) file.bad_structure = true;
+        if (marker != FIRST_RESTART + at.restarts % 8 || !at.bytes) file.bad_structure = true;
     };
     ByteCounts counts = earlier_shares;
     for (int start = share.start; start < share.stop; start += Share::STEP) {
         const Run run(file, start + 16 * threadIdx.x, share.stop);
-        run.read(counts.then(scan_block(run.counts(), step)), on_byte, on_restart);
+        run.read(counts.then(scan_block(run.counts(file), step)), on_byte, on_restart);
         counts = counts.then(step);
     }
 }
 
 // All that one chunk passes to the next. Packed as 0, it is the start of an MCU at the start of the chunk.
 struct State {
-    int position, block, coefficient;  // in bits; the block within its MCU; the next coefficient of the block
+    int position, block, coefficient;  // in bits from the chunk's start; within the MCU; the block's next
 
-    DEVICE static State unpack(int packed, int chunk) {
-        return {chunk * CHUNK_BITS + (packed >> 10), packed >> 6 & 15, packed & 63};
-    }
-    DEVICE int pack(int chunk) const { return max(position - chunk * CHUNK_BITS, 0) << 10 | block << 6 | coefficient; }
+    DEVICE static State unpack(int packed) { return {packed >> 10, packed >> 6 & 15, packed & 63}; }
+    DEVICE int for_next_chunk() const { return max(position - CHUNK_BITS, 0) << 10 | block << 6 | coefficient; }
     DEVICE bool between_mcus() const { return !block && !coefficient; }
 };
 
@@ -153,9 +170,10 @@ struct Indexer : Counter {
 
 // A tile's chunks and the WARM_UP before them, in shared memory.
 struct TileReader {
-    static constexpr int WORDS = THREADS * CHUNK_WORDS + 4;  // a walk reads ahead
+    // Each chunk has a copy of the words after it, since a walk reads ahead. An odd count spreads them over the banks.
+    static constexpr int WORDS = CHUNK_WORDS + 3;
     SharedTables<0, TABLES> tables;
-    unsigned words[WORDS + WORDS / CHUNK_WORDS + 1];  // padded, or the chunks would start in two banks
+    unsigned words[THREADS][WORDS];
 
     DEVICE static int first_chunk(int tile) { return tile * TILE_CHUNKS - WARM_UP; }
 
@@ -164,63 +182,67 @@ struct TileReader {
         const int first = first_chunk(tile) * CHUNK_WORDS, count = (file.length + 31) / 32;
         __syncthreads();
         tables.load(file);
-        _Pragma("unroll 8") for (int k = threadIdx.x; k < WORDS; k += THREADS)
-            words[k + k / CHUNK_WORDS] = first + k >= 0 && first + k < count ? source[first + k] : 0;
+        UNROLL for (int k = threadIdx.x; k < THREADS * WORDS; k += THREADS) {
+            const int word = first + k / WORDS * CHUNK_WORDS + k % WORDS;
+            words[k / WORDS][k % WORDS] = word >= 0 && word < count ? __ldg(source + word) : 0;
+        }
         __syncthreads();
     }
 
     // Reads the codes that start in one chunk, and gives the next chunk's entry.
-    // Each code waits for the one before, so whatever need not wait is kept out of that chain.
-    template <class Listener> DEVICE int walk(const File& file, int tile, int chunk, int entry, Listener& listener) const {
-        const int roles = file.roles, mcu_blocks = file.mcu_blocks, cr_block = file.cr_block, length = file.length;
-        const int restart_count = file.restart_count(), first_word = first_chunk(tile) * CHUNK_WORDS;
-        const int stop = min((chunk + 1) * CHUNK_BITS, length);
-        State state = State::unpack(entry, chunk);
-        auto interval_end = [&](int interval) { return interval < restart_count ? file.restarts()[interval] : length; };
-        auto word = [&](int position, int ahead) {
-            const unsigned k = (position >> 5) - first_word + ahead;
-            return words[k + k / CHUNK_WORDS];
-        };
-        auto dc_table = [&](int block) { return DC_TABLES + (roles >> 3 * block & 1); };
+    // Each code waits for the one before, so the inner loop has no branch, and whatever is rare stands outside it.
+    template <class Listener>
+    DEVICE int walk(const File& file, int tile, int chunk, int entry, Listener& listener) const {
+        const unsigned* own = words[chunk - first_chunk(tile)];
+        const int origin = chunk * CHUNK_BITS, length = file.length - origin, stop = min(CHUNK_BITS, length);
+        const int last_block = file.mcu_blocks - 1, restart_count = file.restart_count();
+        const int cb_block = file.components[1].first_block, cr_block = file.components[2].first_block;
+        const int dc_choices = file.dc_choices * TABLE_ENTRIES, ac_choices = file.ac_choices * TABLE_ENTRIES;
+        auto dc_table = [&](int block) { return dc_choices >> block & TABLE_ENTRIES; };
         auto ac_table = [&](int block, int coefficient) {
-            return (coefficient + SUMMED_COEFFICIENTS < 64 ? SUM_TABLES : AC_TABLES) + (roles >> (3 * block + 1) & 1);
+            const int kind = coefficient + SUMMED_COEFFICIENTS < 64 ? SUM_TABLES : AC_TABLES;
+            return kind * TABLE_ENTRIES + (ac_choices >> block & TABLE_ENTRIES);
         };
+        auto bits_at = [&](int position) { return __funnelshift_l(own[(position >> 5) + 1], own[position >> 5], position); };
+        auto interval_end = [&](int number) { return number < restart_count ? file.restarts()[number] - origin : length; };
 
+        State state = State::unpack(entry), before;
         int interval = restart_count ? file.chunks()[chunk].restarts : 0;
         while (interval < restart_count && interval_end(interval) <= state.position) interval++;
         int end = interval_end(interval);
-        unsigned high = word(state.position, 0), low = word(state.position, 1), ahead = word(state.position, 2);
-        int table = state.coefficient ? ac_table(state.block, state.coefficient) : dc_table(state.block);
         ROLLED while (state.position < stop) {
-            const State before = state;
-            const int next_block = state.block + 1 == mcu_blocks ? 0 : state.block + 1;
-            const unsigned window = __funnelshift_l(low, high, state.position);
-            const Symbol symbol = tables.find(file, table, window);
-            state.position += symbol.bits();
-            state.coefficient += symbol.coefficients();
-            const bool block_ended = state.coefficient >= 64;
-            table = block_ended ? dc_table(next_block) : ac_table(state.block, state.coefficient);
-            state.block = block_ended ? next_block : state.block;
-            state.coefficient *= !block_ended;
-            if (!before.coefficient && state.position <= end) {
-                const int component = (roles >> (3 * before.block + 2) & 1) + (before.block >= cr_block);
-                listener.on_block(component, state.position, symbol, window);
-            }
-            if (state.position >= end) {  // no code is all ones, so one that starts in the padding runs past it
-                const bool tidy = state.position == end ? state.between_mcus() : before.between_mcus() && end - before.position < 8;
-                state = {end};
-                table = dc_table(0);
-                end = interval_end(interval + 1);
-                listener.on_interval_end(interval, tidy && (interval == restart_count || end > state.position));
-                interval++;
-            }
-            if ((state.position ^ before.position) & 32) {
-                high = low;
-                low = ahead;
-                ahead = word(state.position, 2);
-            }
+            const int limit = min(stop, end);
+            int table = state.coefficient ? ac_table(state.block, state.coefficient) : dc_table(state.block);
+            unsigned window = bits_at(state.position), following = bits_at(state.position + 32);
+            Symbol symbol = tables.look_up(table, window);
+            if (!symbol.packed) symbol = file.search(table / TABLE_ENTRIES, window, 16);
+            ROLLED do {
+                before = state;
+                state.position += symbol.bits();
+                state.coefficient += symbol.coefficients();
+                if (!before.coefficient && state.position <= end) {
+                    const int component = (before.block >= cb_block) + (before.block >= cr_block);
+                    listener.on_block(component, origin + state.position, symbol, window);
+                }
+                const int next_block = before.block == last_block ? 0 : before.block + 1;
+                const bool block_ended = state.coefficient >= 64;
+                table = block_ended ? dc_table(next_block) : ac_table(before.block, state.coefficient);
+                window = __funnelshift_l(following, window, symbol.packed);
+                symbol = tables.look_up(table, window);
+                following = bits_at(state.position + 32);
+                state.block = block_ended ? next_block : before.block;
+                state.coefficient = block_ended ? 0 : state.coefficient;
+            } while (state.position < limit && symbol.packed);
+
+            if (state.position < end) continue;
+            // No code is all ones, so one that starts in the padding runs past the interval's end.
+            const bool tidy = state.position == end ? state.between_mcus() : before.between_mcus() && end - before.position < 8;
+            state = {end};
+            end = interval_end(interval + 1);
+            listener.on_interval_end(interval, tidy && (interval == restart_count || end > state.position));
+            interval++;
         }
-        return state.pack(chunk + 1);
+        return state.for_next_chunk();
     }
 };
 
