@@ -14,10 +14,11 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from darkserve.errors import OptionError
+from darkserve.errors import DeviceMemoryError, OptionError
 from darkserve.media.inputs import Inputs
 from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
+from darkserve.runtime.costs import host_jpeg_pixels
 from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.runner import Runner
@@ -34,6 +35,7 @@ if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.gpu_decoding import GpuDecoding
 
 _SAMPLED_FILES = 8  # that tell whether the GPU will decode the images
+_LONG_RUN = 512  # images. Fewer do not repay timing the network.
 _VIDEO_CHUNKS = 6  # under way, for all the videos together
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE = 0.0002
@@ -82,7 +84,9 @@ class Pipeline(Generic[R, T]):
 
     def prepare(self, inputs: Inputs, shards: int = 1) -> None:
         """Before `video` and `cameras`. `shards` is the number of processes that decode on the GPU."""
-        self.threads = self.threads or self._thread_count(inputs)
+        host_decodes = self._on_gpu and not self._gpu_decodes(inputs.files)
+        # Spare threads decode while others wait for the engine.
+        self.threads = self.threads or (min(48, 2 + usable_cores() * 3 // 2) if host_decodes else 4)
         self.statuses = self.statuses or statuses_of(inputs)
         gpu_index = self.runner.engine.gpu_index
         if self.statuses and gpu_index is not None and self.decode != "cpu":
@@ -146,11 +150,17 @@ class Pipeline(Generic[R, T]):
         inference = Inference(self._model, Decoder(self.runner, options), self._batch_interval(sources))
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 
-    def _thread_count(self, inputs: Inputs) -> int:
-        sample = inputs.files[:: len(inputs.files) // _SAMPLED_FILES + 1]
-        if not self._on_gpu or (sample and all(map(self._image_decoder.left_to_gpu, sample))):
-            return 4
-        return min(48, 2 + usable_cores() * 3 // 2)  # spare threads decode while others wait for the engine
+    def _gpu_decodes(self, files: Sequence[str]) -> bool:
+        """Whether it takes a sample of the image files. If the cores should take them instead, this arranges that."""
+        sample = [self._image_decoder.left_to_gpu(name) for name in files[:: len(files) // _SAMPLED_FILES + 1]]
+        sizes = [math.prod(request.pixels.shape[:2]) for request in sample if request]
+        if not sample or len(sizes) < len(sample):
+            return False
+        with suppress(DeviceMemoryError):  # a full batch does not fit, and the scheduler will halve it
+            if len(files) >= _LONG_RUN and max(sizes) <= host_jpeg_pixels(self.runner):
+                self._image_decoder = Decoder(self.runner, self.options, on_host=True)
+                return False
+        return True
 
     def _batch_interval(self, sources: int) -> float:
         if not self._on_gpu or getattr(self.options, "tile", None):  # one frame's tiles may fill a batch

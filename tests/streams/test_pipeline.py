@@ -16,6 +16,7 @@ from darkserve.formats.loader import open_runner
 from darkserve.media.image import image_pixels
 from darkserve.media.inputs import Inputs
 from darkserve.model import Model
+from darkserve.runtime import costs
 from darkserve.streams import inference, pipeline
 from tests.cli.running import write_scene, write_video
 from tests.networks import scene
@@ -140,6 +141,23 @@ def test_jpegs_that_are_drawn_or_progressive_are_decoded_on_the_host(
     Image.fromarray(scene()).save(photo := tmp_path / "a.jpg", progressive=progressive)
     run = pipeline.Pipeline(runner, runner.defaults, lambda answer: type(answer.pixels), draws=draws).run
     assert set(chain(*run(Inputs([os.fspath(photo)] * 8)))) == {kind}
+
+
+@pytest.mark.parametrize(
+    ("image_seconds", "side", "count", "kind"),
+    [(2e-4, 64, 8, np.ndarray), (2e-4, 640, 8, Jpeg), (2e-5, 32, 8, Jpeg), (2e-4, 64, 7, Jpeg)],
+)
+def test_cores_that_can_feed_a_large_network_decode_for_it(
+    runner, tmp_path, monkeypatch, image_seconds, side, count, kind
+):
+    monkeypatch.setattr(pipeline, "_LONG_RUN", 8)
+    monkeypatch.setattr(costs, "usable_cores", lambda: 16)
+    monkeypatch.setattr(runner.engine, "gpu_index", 0)
+    monkeypatch.setattr(runner.engine, "decodes_jpeg", lambda: True)
+    monkeypatch.setattr(runner.engine, "time_batch", lambda size: size * image_seconds)
+    Image.fromarray(scene(size=(side, side))).save(photo := tmp_path / "a.jpg")
+    run = pipeline.Pipeline(runner, runner.defaults, lambda answer: type(answer.pixels)).run
+    assert set(chain(*run(Inputs([os.fspath(photo)] * count)))) == {kind}
 
 
 def test_a_damaged_jpeg_that_was_left_to_a_gpu_is_named(runner, tmp_path, monkeypatch):
