@@ -94,7 +94,7 @@ class _Joiner:
         self._cell_size = side / 256
         self._cells = self._cells_of(sightings.boxes)
         self._low_groups = groups.astype(np.uint8)
-        self._any_cut = sightings.cut.any(axis=(0, 1))
+        self._any_cut = np.logical_or.reduce(sightings.cut, axis=(0, 1))
         self._flags = bytearray([True]) * len(view)  # Python reads these several times as quickly as an array
         self._alive = np.frombuffer(self._flags, bool)
 
