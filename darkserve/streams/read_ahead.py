@@ -12,13 +12,17 @@ from typing import IO, Generic, TypeVar
 T = TypeVar("T")
 
 _MOST_WAITING = 2  # items in memory
+_POLL_SECONDS = 0.1
 _JOIN_SECONDS = 2  # a thread that reads a silent pipe cannot be woken
 
-Producer = Callable[[threading.Event], Generator[T, None, None]]  # it ends early once the event is set
+Producer = Callable[[threading.Event], Generator[list[T], None, None]]  # it ends early once the event is set
 
 
-def one_after_another(producers: Iterable[Producer[T]], side_by_side: int) -> Generator[T, None, None]:
-    """Gives each producer's items in turn, from a thread for each. With several side by side, items must pickle."""
+def one_after_another(producers: Iterable[Producer[T]], side_by_side: int) -> Generator[list[T], None, None]:
+    """Gives each producer's batches in turn, from a thread for each. With several side by side, they must pickle.
+
+    While it waits, as for a silent pipe, it gives empty batches, so that its caller can stop.
+    """
     stop = threading.Event()
     remaining = iter(producers)
     running: deque[_ReadAhead[T]] = deque()
@@ -46,7 +50,7 @@ class _ReadAhead(Generic[T]):
         self._spool: IO[bytes] | None = None
         self._spooled = 0
         self._ended = False
-        self._waiting: deque[T] = deque()
+        self._waiting: deque[list[T]] = deque()
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._produce, args=(producer,), daemon=True, name="video")
         self._thread.start()
@@ -67,7 +71,7 @@ class _ReadAhead(Generic[T]):
                 self._ended = True
                 self._changed.notify()
 
-    def _put(self, item: T) -> None:
+    def _put(self, item: list[T]) -> None:
         if self._its_turn:
             self._waiting.append(item)
             self._changed.notify()
@@ -76,7 +80,7 @@ class _ReadAhead(Generic[T]):
             pickle.dump(item, self._spool)
             self._spooled += 1
 
-    def items(self) -> Iterator[T]:
+    def items(self) -> Iterator[list[T]]:
         with self._changed:
             self._its_turn = True
         if self._spool:
@@ -85,10 +89,10 @@ class _ReadAhead(Generic[T]):
                 yield pickle.load(self._spool)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._ended)
-                if not self._waiting:
+                self._changed.wait_for(lambda: self._waiting or self._ended, _POLL_SECONDS)
+                if self._ended and not self._waiting:
                     break
-                item = self._waiting.popleft()
+                item = self._waiting.popleft() if self._waiting else []
                 self._changed.notify()
             yield item
         if self._error:

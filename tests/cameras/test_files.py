@@ -1,6 +1,7 @@
 """Video files and pipes, through the command and `model.stream`."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from PIL import Image
 from benchmarks.camera_rig import write_clip
 from darkserve import ImageError, OptionError, load
 from darkserve.media.drawing import class_colour
+from darkserve.streams import read_ahead
 from darkserve.streams.read_ahead import one_after_another
 from tests.cameras.streams import cycle, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, labels, refusal, write_scene, write_video
@@ -44,14 +46,14 @@ def test_a_later_file_runs_to_its_end_while_the_first_waits():
 
     def first(stop):
         second_done.wait()
-        yield "first"
+        yield ["first"]
 
     def second(stop):
-        yield from range(1000)
+        yield from ([k] for k in range(1000))
         second_done.set()
         raise KeyError
 
-    items = one_after_another([first, second], 2)
+    items = (item for batch in one_after_another([first, second], 2) for item in batch)
     assert [next(items) for _ in range(1001)] == ["first", *range(1000)]
     with pytest.raises(KeyError):
         next(items)
@@ -138,6 +140,14 @@ def test_a_silent_pipe_does_not_hold_up_a_stop(detect, tmp_path):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 130
     assert len(json.loads((tmp_path / "a.json").read_text())) > 100
+
+
+def test_another_thread_stops_a_stream_whose_pipe_is_silent(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_JOIN_SECONDS", 0)
+    os.mkfifo(pipe := tmp_path / "a.ts")
+    with pipe.open("r+b", buffering=0), model.stream(pipe) as frames:
+        threading.Timer(0.1, frames.close).start()
+        assert list(frames) == []
 
 
 def test_the_recipe_in_the_docs_counts_crossings_and_saves_a_snapshot(detector_cfg, tmp_path, monkeypatch, capsys):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from darkserve import ImageError
+from darkserve.media.video import connection
 from tests.cameras.streams import PART, cycle, hls_camera, http_server, mjpeg_camera, send_file
 from tests.cli.running import darkserve
 from tests.networks import LABELS, encoded, scene
@@ -25,6 +26,8 @@ JPEG = encoded(scene(), "JPEG", quality=95)
         {"part": b"\r\n" + PART[:-2]},  # as an ESP32 sends it
         {"part": PART.removeprefix(b"--frame\r\n") + b"--frame\r\n"},  # and as many others do
         {"part": PART.removeprefix(b"--")},
+        {"part": PART.replace(b"jpeg\r", b"jpg\r")},
+        {"part": b"--frame\n\n%(jpeg)b\n"},
         {"part": b"--frame\r\nContent-Type: image/jpeg\r\n\r\n%(jpeg)b\r\n"},
         {"headers": [("Content-Length", "2147483647")]},
     ],
@@ -33,6 +36,18 @@ def test_mjpeg(model, camera, caplog):
     with mjpeg_camera(**camera) as url, model.stream(url) as frames:
         assert [frame.detections.labels for frame in islice(frames, 5)] == [["red"]] * 5
     assert not caplog.text
+
+
+def test_chunked_mjpeg_gives_a_frame_as_soon_as_it_is_whole(model):
+    def reply(request):
+        part = PART % {b"length": len(JPEG), b"jpeg": JPEG}
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for chunk in part[:9], part[9:60], part[60:]:
+            request.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        request.rfile.read()  # until the client hangs up
+
+    with http_server(reply) as url, model.stream(url) as frames:
+        assert next(frames).time < connection.SILENCE_SECONDS / 2
 
 
 def test_jpegs_in_a_row_are_a_stream(model):

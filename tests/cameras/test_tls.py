@@ -1,6 +1,7 @@
 """Certificates, against real servers: Python's for HTTPS, and MediaMTX for RTSPS and RTMPS."""
 
 import shutil
+import ssl
 import subprocess
 from contextlib import ExitStack
 
@@ -18,9 +19,9 @@ pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is 
 UNTRUSTED = r"certificate is not trusted: {}.*--tls-ca FILE.*--no-tls-verify"
 
 
-def make_certificate(path, names="IP:127.0.0.1", *more):
-    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout - -out -"
-    subject = "-subj", f"/CN={path.stem}", "-addext", f"subjectAltName={names}"
+def make_certificate(path, *more, key="ec -pkeyopt ec_paramgen_curve:P-256"):
+    command = f"openssl req -x509 -nodes -newkey {key} -keyout - -out -"
+    subject = "-subj", f"/CN={path.stem}", "-addext", "subjectAltName=IP:127.0.0.1"
     path.write_bytes(subprocess.run([*command.split(), *subject, *more], check=True, capture_output=True).stdout)
     return path
 
@@ -29,7 +30,7 @@ def make_certificate(path, names="IP:127.0.0.1", *more):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
     root = make_certificate(folder / "root.pem")
-    make_certificate(folder / "own.pem", "IP:127.0.0.1", "-CA", root, "-addext", "basicConstraints=CA:false")
+    make_certificate(folder / "own.pem", "-CA", root, "-addext", "basicConstraints=CA:false")
     make_certificate(folder / "other.pem")
     return folder
 
@@ -87,6 +88,19 @@ def test_a_playlists_segments_are_checked_too(model, folder, tmp_path):
 def test_a_port_without_tls_is_named(model, impatient, scheme):
     with mjpeg_camera() as url, pytest.raises(ImageError, match="TLS failed"):
         next(model.stream(url.replace("http", scheme)))
+
+
+def test_an_older_cameras_cipher_is_taken(model, tmp_path, monkeypatch):
+    def older(context, certificate):
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
+        context.set_ciphers("AES128-SHA")
+        load(context, certificate)
+
+    load = ssl.SSLContext.load_cert_chain
+    monkeypatch.setattr(ssl.SSLContext, "load_cert_chain", older)
+    own = make_certificate(tmp_path / "own.pem", key="rsa:2048")
+    with mjpeg_camera(certificate=own) as url, model.stream(url, tls_ca=own) as frames:
+        assert next(frames).detections.labels == ["red"]
 
 
 def test_bad_settings_are_refused_at_once(model, detect, unheard, folder):

@@ -147,6 +147,11 @@ def test_a_part_that_is_missing_from_the_middle_is_damage(tmp_path, name):
     assert 5 < len(read(path, "cut off|damaged")) < COUNT
 
 
+@pytest.mark.parametrize("name", ["a.mkv", "a.wmv", "a.flv", "a.mp4"])
+def test_one_frame_is_a_whole_video(tmp_path, name):
+    assert len(read(write(tmp_path / name, FRAMES[:1]))) == 1
+
+
 @pytest.mark.parametrize("name", ["a.ts", "a.flv", "h264.flv", "a.mpg", "a.mkv", "a.mp4", "a.wmv", "a.h264"])
 def test_zeros_after_a_whole_file_are_no_damage(tmp_path, name):
     data = write(path := tmp_path / name).read_bytes()

@@ -13,6 +13,7 @@ from darkserve.media.video.ffmpeg import FILE_OPTIONS, av, open_input
 from darkserve.media.video.timing import frame_interval, stamp_of
 
 _SLACK_SECONDS = 0.05  # writers round, and count a codec's delay in different ways
+_LONE_FRAME_SECONDS = 1.0  # with no second frame, its length may be unknown
 _MOST_BYTES_BETWEEN_BLOCKS = 256  # in Matroska
 
 
@@ -99,7 +100,8 @@ class DamageCheck:
         else:
             stated = of_file
             reached = max(self._reach.of_frames, self._reach.of_others)
-        if reached + self._reach.longest_interval + _SLACK_SECONDS < stated:
+        last_frame = self._reach.longest_interval if self.frame_count > 1 else _LONE_FRAME_SECONDS
+        if reached + last_frame + _SLACK_SECONDS < stated:
             return f"is cut off or damaged: it ends at {reached:.2f} s of {stated:.2f} s"
         if any(entry.pos + entry.size > path.stat().st_size for entry in self._stream.index_entries[-1:]):
             return "is cut off"

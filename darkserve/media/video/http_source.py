@@ -25,8 +25,10 @@ from darkserve.media.video.settings import ConnectionSettings
 MOST_FRAME_BYTES = 64 << 20  # that may come with no frame in them
 HLS_PATIENCE = 3  # times that for other streams: a segment can be 10 s long
 _CHUNK_BYTES = 32768  # PyAV's buffer
-_HEAD_BYTES = 16
+_HEAD_BYTES = 256  # they hold the headers of a first part
+_SEAM_BYTES = 16
 _START_OF_JPEG = b"\xff\xd8\xff"
+_USUAL_PART = re.compile(rb"--.*\n(?:.+\n)*?(?i:content-type): *image/jpeg\r?\n")
 _JPEG_SEAM = re.compile(rb"\xff\xd9[\0\r\n]*\xff\xd8\xff")
 _MOST_JPEGS_IN_ONE = 4  # a photo may have previews and depth maps after it
 _PART_HEAD = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n"
@@ -59,10 +61,10 @@ class HttpSource:
         options = options | _OPTIONS
         if head.startswith(b"#EXTM3U"):
             return self._open_playlist(reply.url, body, options)
-        if head.startswith(b"--"):
+        if _USUAL_PART.match(head):
             return self._open(body, "mpjpeg", options)
-        # Many ESP32 cameras send no first boundary. FFmpeg's reader of raw MJPEG passes over whatever parts the JPEGs.
-        if content_type.startswith("multipart/") or head.lower().startswith(b"content-"):
+        # Many ESP32 cameras send no first boundary. The reader of raw MJPEG, a frame later, takes any such flaw.
+        if content_type.startswith("multipart/") or head.lower().startswith((b"--", b"content-")):
             return self._open(body, "mjpeg", options)
         if head.startswith(_START_OF_JPEG):
             return self._open_jpegs(body, options)
@@ -120,7 +122,7 @@ class HttpSource:
         chunks: list[bytes] = []
         seams = 0
         for chunk in self._until_fault(body):
-            before = chunks[-1][-_HEAD_BYTES:] if chunks else b""
+            before = chunks[-1][-_SEAM_BYTES:] if chunks else b""
             for seam in _JPEG_SEAM.finditer(before + chunk):
                 if seam.end() > len(before):
                     seams += 1

@@ -25,9 +25,12 @@ def client_context(settings: ConnectionSettings) -> ssl.SSLContext:
     """As FFmpeg checks. The default context of Python 3.13 on refuses certificates that cameras make for themselves."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if settings.tls_verify:
+        context.set_ciphers("DEFAULT")  # OpenSSL's. Python's own list lacks the only ones of older cameras.
         context.load_verify_locations(trusted_file(settings))
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # a camera's own certificate needs no root
     else:
+        context.set_ciphers("DEFAULT:@SECLEVEL=0")
+        context.minimum_version = ssl.TLSVersion.MINIMUM_SUPPORTED
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     return context
@@ -46,4 +49,4 @@ def untrusted(error: ssl.SSLCertVerificationError) -> RefusedError:
 
 
 def failed(error: ssl.SSLError) -> ImageError:
-    return ImageError(f"TLS failed ({error.reason}); check that this port of the camera takes TLS")
+    return ImageError(f"TLS failed ({error.reason}); check that this port of the camera takes TLS 1.2 or later")
