@@ -150,7 +150,7 @@ def test_a_process_that_cannot_open_the_model_says_why(model, tmp_path, monkeypa
     runner, inputs = model._runner, find_inputs([str(write_video(tmp_path / "a.mkv", cycle(1)))])
     monkeypatch.setattr(runner.engine, "precision", "int8")
     with ExitStack() as stack, pytest.raises(DarkserveError, match="int8 needs scales"):
-        next(ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack).run(inputs))
+        list(ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack).run(inputs))
 
 
 def test_a_bad_number_is_refused_and_images_need_no_process(detect, tmp_path, monkeypatch):
