@@ -24,9 +24,9 @@ from darkserve.options import (
     parse_switch,
 )
 from darkserve.results import Classification, Detections, Result
-from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request import Request
+from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.runtime.runner import Runner, Task, TaskOptions
 from darkserve.streams.frame_stream import FrameStream
 from darkserve.streams.inference import as_is
@@ -126,7 +126,8 @@ class Model:
         """
         chosen = self._detect_options(options)
         self._runner.labels.allowed(chosen.classes)
-        track, fps = parse_switch("track", track), None if fps is None else parse_rate("fps", fps)
+        track = parse_switch("track", track)
+        fps = None if fps is None else parse_rate("fps", fps)
         decode = parse_decode("decode", decode)
         if not sources or not all(isinstance(source, str | bytes | PathLike | int) for source in sources):
             raise OptionError("stream takes one or more paths, addresses or webcam numbers. For a list, write *sources")
@@ -162,12 +163,12 @@ class Model:
         return ClassifyOptions(top=top)
 
     def _run_one(self, image: ImageSource, options: TaskOptions, bgr: bool) -> Any:
-        request = Decoder(self._runner, options, bgr=bgr).request(image)
+        request = RequestBuilder(self._runner, options, bgr=bgr).build(image)
         (result,) = self._local.run([request])
         return _checked(request, result)
 
     async def _run_async(self, image: ImageSource, options: TaskOptions, bgr: bool) -> Any:
-        request = await Decoder(self._runner, options, bgr=bgr).request_async(image)
+        request = await RequestBuilder(self._runner, options, bgr=bgr).build_async(image)
         return _checked(request, await self._local.run_async(request))
 
     def _run_many(self, task: Task, images: Iterable[ImageSource], options: TaskOptions, bgr: bool) -> list[Any]:
@@ -176,14 +177,15 @@ class Model:
         if one_image or not isinstance(images, Iterable):
             raise ImageError(f"{task}_batch takes a list of images. For one image, use {task}")
         results: list[Result] = []
-        for requests in Decoder(self._runner, options, bgr=bgr).batches(images):
+        for requests in RequestBuilder(self._runner, options, bgr=bgr).batches(images):
             results += map(_checked, requests, self._local.run(requests))
             requests.clear()  # before the next batch is decoded
         return results
 
     def forward(self, x: np.ndarray) -> list[np.ndarray]:
         """For an (N, C, H, W) float32 input, what enters each head or, with no head, the last layer's output."""
-        x, shape = np.asarray(x), tuple(self._runner.graph.input_shape)
+        x = np.asarray(x)
+        shape = tuple(self._runner.graph.input_shape)
         if x.shape[1:] != shape or x.dtype.kind != "f" or not len(x):
             wanted = ", ".join(map(str, shape))
             raise OptionError(f"forward takes floats of shape (N, {wanted}), not {x.dtype} of shape {x.shape}")

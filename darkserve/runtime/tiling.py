@@ -22,7 +22,8 @@ class Window(NamedTuple):
 def windows(image: Size, tile: Size | None) -> list[Window]:
     """The whole image, then its tiles if it needs more than one."""
     whole = Window(0, 0, *image)
-    if tile is None or (counts := _counts(image, tile)) == (1, 1):
+    counts = _counts(image, tile) if tile else (1, 1)
+    if tile is None or counts == (1, 1):
         return [whole]
     if math.prod(counts) > MAX_TILES:
         side = min(tile)

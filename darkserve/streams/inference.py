@@ -11,9 +11,9 @@ from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError
 from darkserve.media.decode import naming
 from darkserve.results import Result
-from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request import Request
+from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.streams.pictures import Picture, PictureResult, Skipped
 
 HELD_BYTES = 32 << 20  # of the host's memory, by one thread: large photos are submitted a few at a time
@@ -36,10 +36,10 @@ def as_is(answer: T) -> T:
 class Inference:
     """It may be called from many threads, whose pictures then share batches."""
 
-    def __init__(self, model: LocalModel, decoder: Decoder, batch_interval: float = 0) -> None:
+    def __init__(self, model: LocalModel, builder: RequestBuilder, batch_interval: float = 0) -> None:
         """`batch_interval` is as for `LocalModel.run`."""
         self._model = model
-        self._decoder = decoder
+        self._builder = builder
         self._batch_interval = batch_interval
 
     def run(self, pictures: Chunk, finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
@@ -61,7 +61,7 @@ class Inference:
     def _decode(self, picture: Picture) -> _Decoded | Skipped:
         begun = time.monotonic()
         try:
-            request = self._decoder.request(picture.source if picture.pixels is None else picture.pixels)
+            request = self._builder.build(picture.source if picture.pixels is None else picture.pixels)
         except ImageError as error:
             return Skipped(naming(picture.source, error))
         return _Decoded(picture, request, begun, time.monotonic())

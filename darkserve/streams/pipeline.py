@@ -19,8 +19,8 @@ from darkserve.media.inputs import Inputs
 from darkserve.media.video.status import SourceStatus
 from darkserve.options import DEFAULT_DECODE, ClassifyOptions, Decode, DetectOptions
 from darkserve.runtime.costs import host_jpeg_pixels
-from darkserve.runtime.decoding import Decoder
 from darkserve.runtime.local import LocalModel
+from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.runtime.runner import Runner
 from darkserve.streams.cameras import run_cameras, unless_all_fail
 from darkserve.streams.inference import Inference, in_order
@@ -62,7 +62,7 @@ class Pipeline(Generic[R, T]):
     def __post_init__(self) -> None:
         engine = self.runner.engine
         self._model = self.model or LocalModel(self.runner)
-        self._image_decoder = Decoder(self.runner, self.options, on_host=self.draws)
+        self._image_builder = RequestBuilder(self.runner, self.options, on_host=self.draws)
         self._on_gpu = engine.gpu_index is not None
         self._chunk_size = min(self.runner.max_batch, engine.best_batch)
         self._gpu_decoding: GpuDecoding | None = None
@@ -102,7 +102,7 @@ class Pipeline(Generic[R, T]):
             [Picture(index, inputs.files[index]) for index in indices[start : start + size]]
             for start in range(0, len(indices), size)
         )
-        inference = Inference(self._model, self._image_decoder)
+        inference = Inference(self._model, self._image_builder)
         return in_order(self._pool, partial(inference.run, finish=self.finish), chunks, ahead=self.threads + 2)
 
     def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
@@ -147,18 +147,18 @@ class Pipeline(Generic[R, T]):
             assert isinstance(options, DetectOptions)
             tracker = Tracker(options)
             options = with_low_scores(options)
-        inference = Inference(self._model, Decoder(self.runner, options), self._batch_interval(sources))
+        inference = Inference(self._model, RequestBuilder(self.runner, options), self._batch_interval(sources))
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 
     def _gpu_decodes(self, files: Sequence[str]) -> bool:
         """Whether it takes a sample of the image files. If the cores should take them instead, this arranges that."""
-        sample = [self._image_decoder.left_to_gpu(name) for name in files[:: len(files) // _SAMPLED_FILES + 1]]
+        sample = [self._image_builder.left_to_gpu(name) for name in files[:: len(files) // _SAMPLED_FILES + 1]]
         sizes = [math.prod(request.pixels.shape[:2]) for request in sample if request]
         if not sample or len(sizes) < len(sample):
             return False
         with suppress(DeviceMemoryError):  # a full batch does not fit, and the scheduler will halve it
             if len(files) >= _LONG_RUN and max(sizes) <= host_jpeg_pixels(self.runner):
-                self._image_decoder = Decoder(self.runner, self.options, on_host=True)
+                self._image_builder = RequestBuilder(self.runner, self.options, on_host=True)
                 return False
         return True
 

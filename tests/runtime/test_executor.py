@@ -19,7 +19,7 @@ import darkserve
 from darkserve.errors import DeviceError, DeviceMemoryError, ImageError
 from darkserve.formats.loader import open_runner
 from darkserve.options import DetectOptions
-from darkserve.runtime import decoding
+from darkserve.runtime import request_builder
 from darkserve.runtime.request import Request
 from darkserve.system import threads as system_threads
 from tests.networks import encoded, scene
@@ -174,7 +174,7 @@ def test_async_calls_give_the_results_and_errors_of_the_plain_ones(detector_cfg,
 def test_a_batch_of_files_is_decoded_side_by_side_and_a_batch_at_a_time(detector_cfg, tmp_path, monkeypatch):
     all_four = threading.Barrier(4, timeout=30)
     decoded = []
-    decode = decoding.decode
+    decode = request_builder.decode
 
     def decode_together(image, *arguments, **keywords):
         decoded.append(image)
@@ -182,7 +182,7 @@ def test_a_batch_of_files_is_decoded_side_by_side_and_a_batch_at_a_time(detector
         return decode(image, *arguments, **keywords)
 
     monkeypatch.setattr(system_threads, "usable_cores", lambda: 4)
-    monkeypatch.setattr(decoding, "decode", decode_together)
+    monkeypatch.setattr(request_builder, "decode", decode_together)
     counts = []
     model = rigged(detector_cfg, lambda size: counts.append(len(decoded)), max_batch=4)
     monkeypatch.setattr(model._runner.engine, "decodes_jpeg", lambda: True)

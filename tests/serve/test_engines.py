@@ -2,7 +2,6 @@
 
 import os
 import signal
-from types import SimpleNamespace
 
 import pytest
 
@@ -84,8 +83,7 @@ def test_an_engine_is_added_only_where_it_helps_and_fits(
     runner = open_runner(detector_cfg, device="reference")
     runner.engine.gpu_index = gpu
     runner.max_batch = 2
-    clock = iter(range(100))
-    monkeypatch.setattr(capacity, "time", SimpleNamespace(perf_counter=lambda: next(clock) * 2 * seconds))
+    runner.engine.time_batch = lambda size: size * seconds
     monkeypatch.setattr(capacity, "free_gpu_bytes", lambda index: free)
     assert capacity.useful_engines([runner], 3, budget) == engines
 

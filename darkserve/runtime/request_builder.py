@@ -25,7 +25,7 @@ _PATH = (str, PathLike)
 _BYTES = (bytes, bytearray, memoryview)
 
 
-class Decoder:
+class RequestBuilder:
     """Makes the requests of one call to a model."""
 
     def __init__(self, runner: Runner, options: TaskOptions, *, bgr: bool = False, on_host: bool = False) -> None:
@@ -35,21 +35,21 @@ class Decoder:
         self._options = options
         self._bgr = bgr
 
-    def request(self, image: ImageSource | DevicePixels) -> Request:
+    def build(self, image: ImageSource | DevicePixels) -> Request:
         """Decodes on the caller's thread, or leaves a JPEG to the GPU."""
         warnings: list[str] = []
         pixels = decode(image, self._runner.channels, bgr=self._bgr, engine=self._engine, warnings=warnings)
         return Request(pixels, self._options, tuple(warnings), image if isinstance(image, _PATH) else None)
 
-    async def request_async(self, image: ImageSource) -> Request:
+    async def build_async(self, image: ImageSource) -> Request:
         """Keeps the event loop free of reading files, decoding, and converting colours."""
         if _is_array(image) and getattr(image, "shape", ())[2:] == (self._runner.channels,):
-            return self.request(image)
+            return self.build(image)
         if isinstance(image, _BYTES):
             request = self.left_to_gpu(image)
             if request:
                 return request
-        return await asyncio.to_thread(self.request, image)
+        return await asyncio.to_thread(self.build, image)
 
     def batches(self, images: Iterable[ImageSource]) -> Iterator[list[Request]]:
         """Decodes a batch at a time, so that a long list takes no more memory than a short one."""
@@ -66,17 +66,17 @@ class Decoder:
         for image in images:
             request: Request | None
             if _is_array(image):
-                request = self.request(image)
+                request = self.build(image)
             elif isinstance(image, Image.Image):
                 file = getattr(image, "fp", None)  # None once it is decoded
                 undecoded = file is not None and stay_open and id(file) not in open_files
                 open_files.add(id(file))
-                request = None if undecoded else self.request(image)
+                request = None if undecoded else self.build(image)
             else:
                 image = image if isinstance(image, _PATH) else _as_bytes(image)
                 request = self.left_to_gpu(image)
             if request is None:
-                slow[len(requests)] = partial(self.request, image)
+                slow[len(requests)] = partial(self.build, image)
             requests.append(request)
         for place, request in zip(slow, side_by_side(list(slow.values())), strict=True):
             requests[place] = request
