@@ -223,11 +223,14 @@ def commands(rig):
     for name, model in ("detect", detector), ("classify", [rig.classifier]):
         runs = ([*DARKSERVE, name, folder, "--json", *rig.flags, "-m", *model] for folder in folders)
         show(f"`darkserve {name}` on a folder, images a second", [1000 / ms for ms in map(_ms_per_line, runs, counts)])
-    scoring = [*DARKSERVE, "eval", *detector, *rig.flags]
-    start = _wall_ms([*scoring, _folder(rig, rig.jpegs[0], 1)])
-    counts = [max(20, count // 8) for count in counts]
+    scoring = [*DARKSERVE, "eval", "codes", *rig.flags]  # seeded weights would give every box a score that counts
+    start = min(_wall_ms([*scoring, _folder(rig, rig.jpegs[0], 1)]) for _ in range(2))  # the first may compile
+    counts = [max(20, count // 3) for count in counts]
     times = [_wall_ms([*scoring, _folder(rig, *pair)]) - start for pair in zip(rig.jpegs, counts, strict=True)]
-    show("`darkserve eval`, images a second", [1000 * count / ms for count, ms in zip(counts, times, strict=True)])
+    show(
+        "`darkserve eval` with the built-in model, images a second",
+        [1000 * count / ms for count, ms in zip(counts, times, strict=True)],
+    )
 
 
 def http(rig):

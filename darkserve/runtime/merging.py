@@ -17,7 +17,7 @@ from darkserve.runtime.tiling import OVERLAP, Window
 
 _EDGE = 0.02  # a box that ends this share of a tile from a seam may go on beyond it
 _INSIDE = 0.7  # a box with this share of its area in a better one from another view is a part of it
-_BLOCK = 256  # boxes that are grown at once
+_BLOCK = 160  # boxes that are grown at once
 _OUTWARDS = np.array([-1.0, 1.0])[:, None, None]
 
 
@@ -108,12 +108,13 @@ class _Joiner:
                 if not alive[k]:
                     continue
                 growth = foreseen
-                if not all(alive[twin] for twin in growth.needs.get(row, ())):  # a better box has taken one since
+                if row in growth.needs and not all(alive[twin] for twin in growth.needs[row]):  # a better box took one
                     growth = self._grow(block[row : row + 1])
                     row = 0
                 if row in growth.needs:
                     self._all.boxes[..., k] = growth.boxes[..., row]
-                for other in (k, *growth.removes.get(row, ())):
+                alive[k] = False
+                for other in growth.removes.get(row, ()):
                     alive[other] = False
                 if not growth.strays[row]:
                     yield k
@@ -154,7 +155,9 @@ class _Joiner:
         (x1, y1), (x2, y2) = self._cells.take(later, axis=2)
         (left, top), (right, bottom) = self._cells_of(boxes)[..., None]
         near: np.ndarray = self._low_groups[later] == self._low_groups[indices, None]
-        near &= (x1 <= right) & (left <= x2) & (y1 <= bottom) & (top <= y2)
+        test = np.empty_like(near)
+        for low, high in (x1, right), (left, x2), (y1, bottom), (top, y2):
+            near &= np.less_equal(low, high, out=test)
         rows, columns = np.divmod(np.flatnonzero(near), len(later))
         mine = indices[rows]
         others = later[columns]

@@ -109,7 +109,7 @@ class CudaEngine:
             return []
         work = _Work("detect", staging.box_words(selections), staging.read_boxes)
         with self._gpu.current():
-            return self._answer(work, [self._task(*pair) for pair in zip(frames, selections, strict=True)])
+            return self._answer(work, list(map(self._task, frames, selections)))
 
     def classify(self, frames: Sequence[Frame]) -> list[Scores]:
         size = self.network.graph.output_shapes[-1].size
@@ -136,9 +136,11 @@ class CudaEngine:
         pixels, placement = frame
         if isinstance(pixels, Crop):
             pixels = crop_on_device(self.network.workspace, pixels)
-        if isinstance(pixels, DevicePixels) and pixels.device != self.gpu_index:
-            pixels = decoded(pixels)
-        if isinstance(pixels, DevicePixels | Jpeg):
+        if isinstance(pixels, DevicePixels):
+            if pixels.device == self.gpu_index:
+                return Task(pixels, pixels.shape, placement, selection)
+            pixels = pixels.decode()
+        if isinstance(pixels, Jpeg):
             return Task(pixels, pixels.shape, placement, selection)
         height = pixels.shape[0]
         rule = self.network.graph.preprocessing.resize

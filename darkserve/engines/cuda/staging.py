@@ -46,13 +46,21 @@ def box_words(selections: Sequence[Selection]) -> int:
 class StagedBatch:
     def __init__(self, workspace: Workspace, slot: Slot, tasks: Sequence[Task], batch: int, words: int) -> None:
         """Starts the images and the class masks on their way, and writes the header. `words` come back for each."""
-        self._sent = [k for k, task in enumerate(tasks) if not isinstance(task.source, DevicePixels)]
-        masks = {task.selection: task.selection.allowed for task in tasks if task.selection.allowed is not None}
-        sources = [task.source for task in tasks if not isinstance(task.source, DevicePixels)]
+        self._sent: list[int] = []  # the tasks whose images travel
+        self.yuv = False
+        sources: list[Source] = []
+        masks: dict[Selection, np.ndarray] = {}
+        for k, (source, _, _, selection) in enumerate(tasks):
+            if not isinstance(source, DevicePixels):
+                self._sent.append(k)
+                sources.append(source)
+            elif source.chroma:
+                self.yuv = True
+            if selection.allowed is not None:
+                masks[selection] = selection.allowed
         sources += [upload_of(allowed.view(np.uint8).reshape(1, -1, 1)) for allowed in masks.values()]
         self._transfer = Transfer(workspace, slot, sources) if sources else None
         places = self._transfer.places if self._transfer else []
-        self.yuv = any(isinstance(task.source, DevicePixels) and task.source.chroma for task in tasks)
         if self.yuv:
             driver.after_default_stream(slot.stream)
         self.waits = bool(sources) or self.yuv  # for `slot.arrived`
@@ -74,14 +82,17 @@ class StagedBatch:
         memory = self.header.host.data
         job = header.jobs
         summary = self._incoming.address
-        for source, (height, width, _), placement, chosen in tasks:
+        last = None
+        for source, (height, width, _), placement, selection in tasks:
+            if selection is not last:
+                last = selection
+                mask = masks.get(selection, 0)
+                limits = _limits(selection)
             place = (source.address, source.strides, False) if isinstance(source, DevicePixels) else next(places)
             address, strides, paired = place
             try:
                 _JOB.pack_into(
-                    *(memory, job, address, masks.get(chosen, 0), summary, width, height),
-                    *(*strides, paired, *placement, chosen.threshold, chosen.nms, chosen.hier_thresh),
-                    *(chosen.agnostic, chosen.best_class, min(chosen.max_detections, MAX_CANDIDATES)),
+                    memory, job, address, mask, summary, width, height, *strides, paired, *placement, *limits
                 )
             except struct.error:  # a classifier's crop of a long line, or an array's strides
                 raise ImageTooLargeError("The image is too long for the GPU's 32-bit coordinates") from None
@@ -104,6 +115,12 @@ class StagedBatch:
         return np.ndarray(self._shape, np.int32, self._incoming.host)
 
 
+def _limits(chosen: Selection) -> tuple[float, ...]:
+    """The last fields of a `Job`."""
+    rows = min(chosen.max_detections, MAX_CANDIDATES)
+    return chosen.threshold, chosen.nms, chosen.hier_thresh, chosen.agnostic, chosen.best_class, rows
+
+
 def overflowed(results: np.ndarray) -> list[int]:
     """The images that did."""
     return results[:, 0].nonzero()[0].tolist()
@@ -124,7 +141,7 @@ def read_boxes(results: np.ndarray, precision: Precision) -> list[Boxes]:
     found = []
     start = 0
     for count, truncated in results[:, 1:3].tolist():
-        own = slice(start, start + count)
-        found.append(Boxes(boxes[own], scores[own], class_ids[own], truncated != 0, precision))
-        start += count
+        stop = start + count
+        found.append(Boxes(boxes[start:stop], scores[start:stop], class_ids[start:stop], truncated != 0, precision))
+        start = stop
     return found
