@@ -14,20 +14,21 @@ import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from darkserve.api.buffers import READ_BYTES, BufferedReader, Chunks
 from darkserve.system.resources import descriptor_limit
 
 MAX_HEAD_BYTES = 1 << 16  # the address and the headers
-MAX_UNREAD_BYTES = 1 << 20  # of a body. uvicorn would pause reading several times within one photo.
+MAX_PIPELINED = 4096  # requests that wait for their replies; one read could hold ten times as many
 SPARE_DESCRIPTORS = 256  # for the engines' sockets, models' files, and a GPU's driver
 
 
-class _Chunks(list[bytes]):
-    """The part of a body that the application has not read. uvicorn's bytearray would copy a photo twice more."""
+class Connections:
+    """What a server's connections share."""
 
-    size = 0
-
-    def __bytes__(self) -> bytes:
-        return b"".join(self)
+    def __init__(self, upload_timeout: float) -> None:
+        self.upload_timeout = upload_timeout
+        self.idle: dict[Connection, None] = {}  # those that wait for no reply, the longest idle first
+        self.read_buffer = memoryview(bytearray(READ_BYTES))
 
 
 class _Flow(FlowControl):
@@ -63,11 +64,11 @@ class _Lingering:
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, upload_timeout: float, idle: dict["Connection", None], **arguments: Any) -> None:
-        """`idle` is shared by a server's connections: those that wait for no reply, the longest idle first."""
+    def __init__(self, shared: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._upload_timeout = upload_timeout
-        self._idle = idle
+        self._upload_timeout = shared.upload_timeout
+        self._idle = shared.idle
+        self._read_buffer = shared.read_buffer
         self._inside_request = False
         self._due: float | None = None  # for the rest of a request that no application is reading
         self._head_bytes = 0  # of reads that brought no part of a request to an end, so trailers count too
@@ -76,6 +77,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_protocol(BufferedReader(self, self._read_buffer))
         self.flow = _Flow(transport, self.pipeline)
         self._start_idle_timer()
         descriptors = descriptor_limit()
@@ -121,6 +123,8 @@ class Connection(HttpToolsProtocol):
         self._due = None
         if self.parser.should_upgrade():
             return
+        if len(self._unanswered) >= MAX_PIPELINED:
+            raise httptools.HttpParserError(f"More than {MAX_PIPELINED} requests wait on this connection")
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         if not self.cycle.keep_alive:
@@ -130,10 +134,10 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         if self.cycle.response_complete:
             return
-        chunks: Any = self.cycle.body or _Chunks()
+        chunks: Any = self.cycle.body or Chunks()
         chunks.append(body)
         chunks.size += len(body)
-        if chunks.size > MAX_UNREAD_BYTES:
+        if chunks.size > READ_BYTES:
             self.flow.pause_reading()
         self.cycle.body = chunks
         self.cycle.message_event.set()

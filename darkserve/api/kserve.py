@@ -19,7 +19,7 @@ from darkserve.system.version import VERSION
 PREFIX = "/v2"
 ANY_VERSION = "1"  # Triton's clients are often set up with it
 
-_PLATFORM = "darknet"
+_PLATFORM = "darkserve"  # what runs the model, whatever its file's format
 _PROTOCOL_PARAMETERS = ("binary_data_output", "priority", "timeout")  # the rest are our options
 _CONFIG_TYPES = {"BYTES": "TYPE_STRING", "FP32": "TYPE_FP32", "INT32": "TYPE_INT32"}
 
@@ -110,7 +110,7 @@ async def kserve_model_config(model: str, serving: _Serving) -> schemas.ModelCon
     return schemas.ModelConfig(
         name=model,
         platform=_PLATFORM,
-        backend="darkserve",
+        backend=_PLATFORM,
         max_batch_size=0,
         input=[_tensor_config(tensors.INPUT)],
         output=[_tensor_config(tensor) for tensor in tensors.outputs_of(serving.task)],

@@ -7,7 +7,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from darkserve.api.app import Application
-from darkserve.api.connection import Connection
+from darkserve.api.connection import Connection, Connections
 from darkserve.serve.worker.worker import Worker
 
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60 s, so that it is the one to close
@@ -27,7 +27,7 @@ def http_server(app: ASGIApp, upload_timeout: float, shutdown_seconds: int | Non
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        http=partial(Connection, upload_timeout, {}),  # type: ignore[arg-type]
+        http=partial(Connection, Connections(upload_timeout)),  # type: ignore[arg-type]
         ws="none",
         lifespan="on",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,

@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
-from darkserve.api.connection import MAX_HEAD_BYTES, Connection
+from darkserve.api.buffers import READ_BYTES
+from darkserve.api.connection import MAX_HEAD_BYTES, Connection, Connections
 from tests.serve.running import posting
 
 GET = b"GET / HTTP/1.1\r\nHost: test\r\n\r\n"
@@ -32,7 +33,7 @@ async def connected(inner, idle_seconds=75, upload_seconds=30):
         await (Response("{{}}", 429) if scope["path"] == "/detect" else inner)(scope, receive, send)
 
     config, state = uvicorn.Config(app, log_config=None, timeout_keep_alive=idle_seconds), ServerState()
-    connect = partial(Connection, upload_seconds, {}, config=config, server_state=state, app_state={})
+    connect = partial(Connection, Connections(upload_seconds), config=config, server_state=state, app_state={})
     async with await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0) as server, asyncio.timeout(10):
         reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
         try:
@@ -286,4 +287,33 @@ def test_pipelined_requests_are_not_read_far_ahead_of_their_replies():
                 await reader.readuntil(b"\r\n\r\nok")
 
     asyncio.run(visit())
-    assert 0 < max(waiting) <= 6  # what one read of 256 KiB holds
+    assert 0 < max(waiting) <= 1 + READ_BYTES // len(body)  # what one read holds
+
+
+def test_pipelined_requests_past_the_limit_get_a_400_after_the_others_replies(monkeypatch):
+    monkeypatch.setattr("darkserve.api.connection.MAX_PIPELINED", 5)
+
+    async def visit():
+        async with connected(Response("ok")) as (reader, writer, _):
+            writer.write(20 * GET)
+            assert re.findall(rb"HTTP/1.1 (\d+)", await reader.read()) == [b"200"] * 5 + [b"400"]
+
+    asyncio.run(visit())
+
+
+def test_connections_that_share_the_read_buffer_keep_their_own_bodies():
+    bodies = [bytes([k]) * (300_000 * k) for k in range(1, 6)]
+
+    async def post(address, body):
+        reader, writer = await asyncio.open_connection(*address)
+        writer.write(posting("Connection: close", target="/", body=body))
+        reply = await reader.read()
+        writer.close()
+        return reply.partition(b"\r\n\r\n")[2]
+
+    async def visit():
+        async with connected(echo) as (_, writer, _):
+            address = writer.get_extra_info("peername")
+            assert await asyncio.gather(*(post(address, body) for body in bodies)) == bodies
+
+    asyncio.run(visit())
