@@ -28,12 +28,18 @@ class Class(NamedTuple):
     score: float
 
 
-class Detection(NamedTuple):
+class _DetectionFields(NamedTuple):
     label: str
     class_id: int
     score: float
     box: tuple[float, float, float, float]  # x1, y1, x2, y2
     track_id: int | None
+
+
+class Detection(_DetectionFields):
+    """One row. `children` is no part of the tuple, so it is no column of a table either."""
+
+    children: "Detections | Classification | None" = None  # what a second model found in this box
 
 
 Row = TypeVar("Row", bound=Class | Detection)
@@ -78,13 +84,6 @@ class Result(ABC, Generic[Row]):
 
     def to_dict(self) -> dict[str, Any]:
         """The HTTP reply, less its timings, in types that `json.dumps` takes."""
-        scores = self.scores.astype(float).round(6).tolist()
-        rows: list[dict[str, Any]] = [
-            {"label": label, "class_id": class_id, "confidence": score}
-            for label, class_id, score in zip(self.labels, self.class_ids.tolist(), scores, strict=True)
-        ]
-        for row, path in zip(rows, self.paths or (), strict=False):
-            row["path"] = path
         return {
             "model": self.model,
             "model_version": self.model_version,
@@ -92,9 +91,20 @@ class Result(ABC, Generic[Row]):
             "precision": self.precision,
             "width": self.image_size[0],
             "height": self.image_size[1],
-            **self._reply(rows),
+            **self._reply(self._rows()),
             **({"warnings": list(self.warnings)} if self.warnings else {}),
         }
+
+    def _rows(self) -> list[dict[str, Any]]:
+        """As the reply lists them."""
+        scores = self.scores.astype(float).round(6).tolist()
+        rows: list[dict[str, Any]] = [
+            {"label": label, "class_id": class_id, "confidence": score}
+            for label, class_id, score in zip(self.labels, self.class_ids.tolist(), scores, strict=True)
+        ]
+        for row, path in zip(rows, self.paths or (), strict=False):
+            row["path"] = path
+        return rows
 
     def __repr__(self) -> str:
         return f"<darkserve.{type(self).__name__}: {self._summary()}>"
@@ -125,8 +135,11 @@ class Result(ABC, Generic[Row]):
     def _cells(self, row: Row) -> dict[str, str]:
         return {"label": printable(row.label), "score": f"{row.score:.3f}"}
 
+    def _summary(self) -> str:
+        return self._contents()
+
     @abstractmethod
-    def _summary(self) -> str: ...
+    def _contents(self) -> str: ...
 
     @abstractmethod
     def _reply(self, rows: list[dict[str, Any]]) -> dict[str, Any]: ...
@@ -139,7 +152,7 @@ class Classification(Result[Class]):
     def __iter__(self) -> Iterator[Class]:
         return map(Class, self.labels, self.class_ids.tolist(), self.scores.tolist())
 
-    def _summary(self) -> str:
+    def _contents(self) -> str:
         return ", ".join(f"{printable(one.label)} {one.score:.0%}" for one in islice(self, _MOST_NAMED)) or "no classes"
 
     def _reply(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -154,11 +167,15 @@ class Detections(Result[Detection]):
     relative_boxes: np.ndarray  # Darknet's: centre x, y, width, height as fractions; not clipped
     truncated: bool
     track_ids: np.ndarray | None = None  # None without tracking
+    # None without `then`. A row that did not go to the second model has None.
+    children: "list[Detections | Classification | None] | None" = None
+    children_truncated: bool = False  # `truncated` is set because children were left out
 
     def __iter__(self) -> Iterator[Detection]:
         tracks = repeat(None) if self.track_ids is None else self.track_ids.tolist()
         boxes: Iterator[Any] = map(tuple, self.boxes.tolist())
-        return map(Detection, self.labels, self.class_ids.tolist(), self.scores.tolist(), boxes, tracks)
+        rows = map(Detection, self.labels, self.class_ids.tolist(), self.scores.tolist(), boxes, tracks)
+        return rows if self.children is None else map(_with_children, rows, self.children)
 
     def draw(self, image: ImageSource, *, bgr: bool = False) -> Image.Image:
         """A new RGB image, upright, with the boxes drawn. `image` and `bgr` are as they were for `detect`."""
@@ -166,11 +183,8 @@ class Detections(Result[Detection]):
 
     def crops(self, image: ImageSource, *, bgr: bool = False) -> list[Image.Image]:
         """An RGB image for each row: the pixels of the upright image that its box touches, and at least one."""
-        pixels, size = self._pixels(image, bgr), np.array(self.image_size)
-        corners = np.sort(self.boxes.reshape(-1, 2, 2).round(2), axis=1)  # YOLOv1's sizes can be negative
-        starts = np.floor(corners[:, 0]).astype(int).clip(0, size - 1)
-        stops = np.ceil(corners[:, 1]).astype(int).clip(starts + 1, size)
-        return [Image.fromarray(pixels[y1:y2, x1:x2]) for x1, y1, x2, y2 in np.hstack([starts, stops])]
+        pixels = self._pixels(image, bgr)
+        return [Image.fromarray(pixels[y1:y2, x1:x2]) for x1, y1, x2, y2 in windows_around(self.boxes, self.image_size)]
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, with the labels as its `class_name`."""
@@ -193,20 +207,56 @@ class Detections(Result[Detection]):
 
     def _cells(self, row: Detection) -> dict[str, str]:
         corners = {name: f"{value:.0f}" for name, value in zip(("x1", "y1", "x2", "y2"), row.box, strict=True)}
-        return super()._cells(row) | corners | ({} if row.track_id is None else {"track": str(row.track_id)})
+        cells = super()._cells(row) | corners
+        if row.track_id is not None:
+            cells["track"] = str(row.track_id)
+        if self.children is not None:
+            cells["children"] = "" if row.children is None else row.children._contents()
+        return cells
 
-    def _summary(self) -> str:
+    def _contents(self) -> str:
         counts = Counter(self.labels)
         named = [f"{count} {printable(label)}" for label, count in counts.most_common(_MOST_NAMED)]
-        objects = ", ".join(named + ["..."] * (len(counts) > len(named))) or "no objects"
-        return f"{objects} in {self.image_size[0]}x{self.image_size[1]}" + ", and more left out" * self.truncated
+        return ", ".join(named + ["..."] * (len(counts) > len(named))) or "no objects"
 
-    def _reply(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _summary(self) -> str:
+        width, height = self.image_size
+        return f"{self._contents()} in {width}x{height}" + ", and more left out" * self.truncated
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = super()._rows()
         for row, (x1, y1, x2, y2) in zip(rows, self.boxes.astype(float).round(2).tolist(), strict=True):
             row["box"] = {"x1": x1, "y1": y1, "x2": x2, "y2": y2}
         for row, track_id in zip(rows, () if self.track_ids is None else self.track_ids.tolist(), strict=False):
             row["track_id"] = track_id
+        for row, children in zip(rows, self.children or (), strict=False):
+            if children is not None:
+                row["children"] = children._rows()
+        return rows
+
+    def _reply(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {"truncated": self.truncated, "detections": rows}
+
+
+def _with_children(row: Detection, children: Detections | Classification | None) -> Detection:
+    row.children = children
+    return row
+
+
+def windows_around(boxes: np.ndarray, size: tuple[int, int], margin: float = 0) -> np.ndarray:
+    """For each box, widened on each side by `margin` of itself: the pixels that it touches, and at least one.
+
+    A window is its left, top, right and bottom, inside an image of that size.
+    """
+    corners = boxes.astype(float).round(2).reshape(-1, 2, 2)  # as the reply gives them
+    corners.sort(axis=1)  # YOLOv1's sizes can be negative
+    low = corners[:, 0]
+    high = corners[:, 1]
+    reach = margin * (high - low)
+    limit = np.array(size, float)
+    starts = np.minimum(np.maximum(np.floor(low - reach), 0), limit - 1)
+    stops = np.minimum(np.maximum(np.ceil(high + reach), starts + 1), limit)
+    return np.concatenate([starts, stops], axis=1).astype(int)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

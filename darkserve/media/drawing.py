@@ -1,8 +1,9 @@
 """Detections drawn on their image."""
 
 import colorsys
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -32,6 +33,23 @@ class _Detections(Protocol):
     def boxes(self) -> np.ndarray: ...
     @property
     def track_ids(self) -> np.ndarray | None: ...
+    @property
+    def children(self) -> Sequence[Any] | None: ...
+
+
+class _Class(NamedTuple):
+    label: str
+    class_id: int
+    score: float
+    track_id: int | None = None
+
+
+class _Mark(NamedTuple):
+    """A box, and what its tag says."""
+
+    box: list[int]
+    colour_id: int  # a child has its parent's colour
+    classes: list[_Class]  # its own, and then the best of a second classifier
 
 
 def class_colour(class_id: int) -> Colour:
@@ -48,20 +66,34 @@ def draw(pixels: np.ndarray, found: _Detections) -> Image.Image:
 
 
 def draw_on(pixels: np.ndarray, found: _Detections) -> None:
-    """Boxes, labels, track ids and scores, with the best on top. It touches no other of the RGB `pixels`."""
+    """Boxes, labels, track ids, scores and children, with the best on top. It touches no other of the RGB `pixels`."""
     height, width = pixels.shape[:2]
     text_size = max(12, min(height, width) // 36)
     line = max(2, text_size // 7)
-    corners = np.sort(found.boxes.round().reshape(-1, 2, 2), axis=1)  # YOLOv1's sizes can be negative
-    boxes = corners.clip(0, (width - 1, height - 1)).reshape(-1, 4).astype(int).tolist()
-    for (x1, y1, x2, y2), class_id in zip(boxes[::-1], found.class_ids[::-1].tolist(), strict=True):
+    marks = _marks(found, width, height)
+    for (x1, y1, x2, y2), colour_id, _ in reversed(marks):
         box = pixels[y1 : y2 + 1, x1 : x2 + 1]
-        colour = _colour_row(class_id, width)[: x2 + 1 - x1]
+        colour = _colour_row(colour_id, width)[: x2 + 1 - x1]
         box[:line] = box[-line:] = colour
         box[:, :line] = box[:, -line:] = colour[:line]
-    for left, top, tag in _tags(found, boxes, width, text_size)[::-1]:
+    for left, top, tag in _tags(marks[:_MOST_TAGS], width, text_size)[::-1]:
         place = pixels[top : top + tag.shape[0], left : left + tag.shape[1]]
         place[...] = tag[: place.shape[0], : place.shape[1]]
+
+
+def _marks(found: _Detections, width: int, height: int) -> list[_Mark]:
+    """The detections, and then their children."""
+    corners = np.sort(found.boxes.round().reshape(-1, 2, 2), axis=1)  # YOLOv1's sizes can be negative
+    boxes = corners.clip(0, (width - 1, height - 1)).reshape(-1, 4).astype(int).tolist()
+    tracks = [None] * len(boxes) if found.track_ids is None else found.track_ids.tolist()
+    classes = map(_Class, found.labels, found.class_ids.tolist(), found.scores.tolist(), tracks)
+    marks = [_Mark(box, own.class_id, [own]) for box, own in zip(boxes, classes, strict=True)]
+    for parent, children in zip(marks[:], found.children or (), strict=False):
+        if hasattr(children, "boxes"):
+            marks += [mark._replace(colour_id=parent.colour_id) for mark in _marks(children, width, height)]
+        elif children:
+            parent.classes.append(_Class(*children[0]))
+    return marks
 
 
 @lru_cache(maxsize=256)
@@ -70,33 +102,36 @@ def _colour_row(class_id: int, width: int) -> np.ndarray:
     return np.full((width, 3), class_colour(class_id), np.uint8)
 
 
-def _tags(found: _Detections, boxes: list[list[int]], width: int, text_size: int) -> list[tuple[int, int, np.ndarray]]:
+def _tags(marks: list[_Mark], width: int, text_size: int) -> list[tuple[int, int, np.ndarray]]:
     """Each with its left and top: above its box's corner or, where that is taken or off the image, further down."""
-    plain = plain_font(text_size)
-    scores = found.scores.tolist()
     tags = []
-    taken = np.zeros((3, len(boxes)), int)  # left, right and top
-    for k, (label, class_id) in enumerate(zip(found.labels[:_MOST_TAGS], found.class_ids.tolist(), strict=False)):
-        name = " ".join(label.split())
-        name = name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 3] + "..."
-        font = font_for(name, text_size)
-        if font is None:
-            name = f"#{class_id}"
-            font = plain
-        # Numbers have their own font: one for another script may lack digits, or would set them right to left.
-        track = [] if found.track_ids is None else [(f"#{found.track_ids[k]}", plain)]
-        words = [(name, font), *track, (f"{scores[k]:.0%}", plain)]
-        tag = np.concatenate([_word(*word, text_size, class_id) for word in words], axis=1)
+    taken = np.zeros((3, len(marks)), int)  # left, right and top
+    for k, (box, colour_id, classes) in enumerate(marks):
+        words = [word for each in classes for word in _words(each, text_size)]
+        tag = np.concatenate([_word(*word, text_size, colour_id) for word in words], axis=1)
         height = len(tag)
-        left = max(0, min(boxes[k][0], width - tag.shape[1]))
+        left = max(0, min(box[0], width - tag.shape[1]))
         right = left + tag.shape[1]
-        first = max(0, boxes[k][1] - height)
+        first = max(0, box[1] - height)
         beside = taken[2, (taken[0] < right) & (left < taken[1])].tolist()
         tops = range(first, first + _MOST_LINES * height, height)
         top = next((top for top in tops if all(abs(top - other) >= height for other in beside)), first)
         taken[:, k] = left, right, top
         tags.append((left, top, tag))
     return tags
+
+
+def _words(shown: _Class, text_size: int) -> list[tuple[str, Font]]:
+    plain = plain_font(text_size)
+    name = " ".join(shown.label.split())
+    name = name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 3] + "..."
+    font = font_for(name, text_size)
+    if font is None:
+        name = f"#{shown.class_id}"
+        font = plain
+    # Numbers have their own font: one for another script may lack digits, or would set them right to left.
+    track = [] if shown.track_id is None else [(f"#{shown.track_id}", plain)]
+    return [(name, font), *track, (f"{shown.score:.0%}", plain)]
 
 
 def _word(text: str, font: Font, text_size: int, class_id: int) -> np.ndarray:
