@@ -16,7 +16,7 @@ from darkserve.engines.engine import Precision
 from darkserve.errors import OptionError
 from darkserve.formats.loader import runner_of_graph
 from darkserve.formats.locate import locate
-from darkserve.options import parse_count
+from darkserve.options import chosen_precision, parse_count
 from darkserve.system.outputs import Outputs
 from darkserve.system.terminal import printable
 
@@ -96,7 +96,7 @@ def bench(
     files = locate(flags.model_or_default(model) or DEFAULT_MODEL, weights, names)
     if save_weights:
         Outputs(overwrite, model_paths(files, names, class_map, image)).claim("--save-weights", save_weights)
-    chosen = choose_precision(flags.chosen_precision(precision, half), files.settings.precision)
+    chosen = choose_precision(chosen_precision(precision, half), files.settings.precision)
     own_weights = None if save_weights else weights_at_hand(files)
     subject = prepare(files, own_weights, image, flags.parse_size(size), class_map, device, chosen)
     if subject.seeded:

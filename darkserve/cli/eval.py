@@ -29,7 +29,7 @@ from darkserve.evaluation.running import (
     require_labels,
 )
 from darkserve.formats.loader import open_runner
-from darkserve.options import DetectOptions
+from darkserve.options import DetectOptions, chosen_precision
 from darkserve.runtime.runner import Runner
 from darkserve.system.outputs import Outputs
 
@@ -135,7 +135,7 @@ def eval(
     criteria = Criteria(threshold, iou, points)
     chosen = {"nms": nms, "letterbox": letterbox, "tile": tile}
     DetectOptions().updated(chosen)  # a bad value is refused before the model loads
-    first, *others = _parse_precisions(compare, flags.chosen_precision(precision, half))
+    first, *others = _parse_precisions(compare, chosen_precision(precision, half))
     checkpoints = find_checkpoints(weights or [])
     ranking = len(checkpoints) > 1 or any(map(Path.is_dir, weights or []))
     if ranking and compare:

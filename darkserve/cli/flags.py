@@ -8,7 +8,6 @@ import typer
 
 from darkserve import options
 from darkserve.errors import OptionError
-from darkserve.options import chosen_precision as chosen_precision
 
 MODEL_HELP = "A .cfg or .onnx file, a folder that holds one, a packed file, or a name from `darkserve pull`."
 

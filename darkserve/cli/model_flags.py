@@ -6,6 +6,7 @@ from pathlib import Path
 from darkserve.cli import flags
 from darkserve.cli.outputs import find_model_paths
 from darkserve.formats.loader import open_runner
+from darkserve.options import chosen_precision
 from darkserve.runtime.runner import Runner
 
 
@@ -30,7 +31,7 @@ class ModelFlags:
             self.weights,
             self.names,
             device=self.device,
-            precision=flags.chosen_precision(self.precision, self.half),
+            precision=chosen_precision(self.precision, self.half),
             size=flags.parse_size(self.size),
             class_map=self.class_map,
         )

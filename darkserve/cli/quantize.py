@@ -24,6 +24,7 @@ from darkserve.formats.text import quoted
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import int8_share
 from darkserve.media.decode import decode
+from darkserve.options import chosen_precision
 from darkserve.quantization.calibration import images_that_fit
 from darkserve.quantization.checking import Comparison, compare
 from darkserve.quantization.int8 import eligible_nodes, with_scales, without_sensitive_layers
@@ -104,7 +105,7 @@ def quantize(
     """Pack a model into one smaller file, which is used as any other MODEL is. With --calibrate, it can run in int8."""
     recipe = Recipe(bits, sensitive_bits, _parse_rule(rule), feedback)
     device = choose_device(device)
-    checked_in = choose_precision(flags.chosen_precision(precision, half))
+    checked_in = choose_precision(chosen_precision(precision, half))
     fp16_layers = fp16_layers.strip().lower()
     if not calibrate and (checked_in == "int8" or fp16_layers != "auto"):
         raise OptionError("--precision int8 and --fp16-layers go with --calibrate DIR, a folder of typical images")

@@ -59,13 +59,11 @@ class RequestLease:
         return 0 if self._queue is None else self._shared.queues.total(self._queue)
 
     def join_queue(self, queue: int) -> bool:
-        """In place of any other. False if it is full."""
+        """Takes the request's one place in a queue. False if that queue is full."""
         with accounts:
-            if queue != self._queue:
-                self._leave_queue()
-                if self._shared.queues.take(self._worker, 1, self._shared.settings.queue_size, queue):
-                    self._queue = queue
-            return queue == self._queue
+            if self._shared.queues.take(self._worker, 1, self._shared.settings.queue_size, queue):
+                self._queue = queue
+            return self._queue is not None
 
     def _leave_queue(self) -> None:
         if self._queue is not None:
