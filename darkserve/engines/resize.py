@@ -30,7 +30,7 @@ def _edges_aligned(steps: np.ndarray, source: int, resized: int) -> np.ndarray:
     return ((2 * steps + 1) * source - resized).astype(np.float32) / np.float32(2 * resized)
 
 
-_POSITIONS = {"align_corners": _corners_aligned, "half_pixel": _edges_aligned}
+_POSITIONS = {"align_corners": _corners_aligned, "half_pixel": _edges_aligned, "opencv": _edges_aligned}
 
 
 def _taps(source: int, resized: int, offset: int, length: int, repeat_edges: bool, rule: str) -> _Taps:
@@ -65,7 +65,7 @@ def resize(frame: Frame, input_shape: Shape, rules: Preprocessing = DARKNET) -> 
 
     result = np.full((channels, height, width), rules.padding, np.float32)
     covered = result[:, rows.covered, columns.covered].transpose(1, 0, 2)
-    blend = _blend_as_opencv if rules.resize == "half_pixel" else _blend
+    blend = {"align_corners": _blend, "half_pixel": _blend_to_levels, "opencv": _blend_as_opencv}[rules.resize]
     planar = columns.sources[:, None] * channels + np.arange(channels)[:, None]
     for start in range(0, len(covered), _BAND):
         band = slice(start, start + _BAND)
@@ -74,12 +74,22 @@ def resize(frame: Frame, input_shape: Shape, rules: Preprocessing = DARKNET) -> 
     return result
 
 
-def _blend(pairs: np.ndarray, down: np.ndarray, planar: np.ndarray, across: np.ndarray, out: np.ndarray) -> None:
+def _blend(
+    pairs: np.ndarray, down: np.ndarray, planar: np.ndarray, across: np.ndarray, out: np.ndarray, white: int = 255
+) -> None:
     """pairs: (rows, 2, W * C). down: their weights. planar: (2, C, columns), places in a row. across: their weights."""
-    lines = (down[:, None] / 255 @ pairs.astype(np.float32))[:, 0]
+    lines = (down[:, None] / white @ pairs.astype(np.float32))[:, 0]
     taps = lines.take(planar, axis=1, mode="wrap")  # no index wraps; this mode is the fastest
     taps *= across[:, None]
     np.add(taps[:, 0], taps[:, 1], out=out)
+
+
+def _blend_to_levels(
+    pairs: np.ndarray, down: np.ndarray, planar: np.ndarray, across: np.ndarray, out: np.ndarray
+) -> None:
+    _blend(pairs, down, planar, across, out, white=1)
+    np.rint(out, out=out)
+    out /= 255
 
 
 def _blend_as_opencv(

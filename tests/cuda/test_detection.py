@@ -1,6 +1,7 @@
 """Resize, box decoding and NMS on the GPU against their NumPy definitions."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,9 +106,15 @@ def test_equal_scores_rank_by_position():
     np.testing.assert_allclose(got.boxes, want.boxes, rtol=1e-5)
 
 
+def unrounded_levels(frame, shape, rules):
+    with mock.patch.object(np, "rint"):
+        return 255 * resize(frame, shape, rules).ravel()
+
+
 @pytest.mark.parametrize("channels", [1, 3, 4, 11])
-@pytest.mark.parametrize("rules", [Preprocessing(), Preprocessing("half_pixel", "centre", 114 / 255)])
-def test_resize(channels, rules):
+@pytest.mark.parametrize(("rule", "padding"), [("align_corners", 0.5), ("half_pixel", 114 / 255), ("opencv", 0)])
+def test_resize(channels, rule, padding):
+    rules = Preprocessing(rule, padding=padding)
     net, random = Net(channels, 26, 34), np.random.default_rng(0)
     graph = net.finish(net.add(ops.Gather(np.arange(channels * 26 * 34, dtype=np.int32).reshape(-1, 1, 1)), 0))
     graph = replace(graph, preprocessing=rules)
@@ -119,7 +126,12 @@ def test_resize(channels, rules):
         for placement in placements
     ]
     for got, frame in zip(open_engine(graph, "fp32", 0).classify(frames), frames, strict=True):
-        np.testing.assert_allclose(got.values, resize(frame, graph.input_shape, rules).ravel(), atol=1e-6)
+        want = resize(frame, graph.input_shape, rules).ravel()
+        if rule == "half_pixel":  # a value that lies halfway between two levels may round either way
+            unrounded = unrounded_levels(frame, graph.input_shape, rules)
+            want = np.where(np.abs(unrounded % 1 - 0.5) < 1e-3, got.values, want)
+            np.testing.assert_allclose(255 * got.values, unrounded, atol=0.501)
+        np.testing.assert_allclose(got.values, want, atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["plain", "planar", "cropped", "reversed"])

@@ -39,15 +39,17 @@ def test_resize_follows_the_definition(image, network, channels, place):
 
 @pytest.mark.parametrize("image", [(77, 50), (13, 31), (640, 427), (1, 9), (32, 48), (64, 96), (900, 40)])
 @pytest.mark.parametrize("placement", ["centre", "top_left"])
-def test_half_pixel_is_opencvs_bilinear_resize(image, placement):
+@pytest.mark.parametrize(("rule", "dtype", "limit"), [("half_pixel", float, 0.51), ("opencv", np.uint8, 1e-4)])
+def test_half_pixel_is_opencvs_bilinear_resize(image, placement, rule, dtype, limit):
     cv2 = pytest.importorskip("cv2")
     pixels = np.random.default_rng(0).integers(0, 256, (*image[::-1], 3), np.uint8)
-    rules = Preprocessing("half_pixel", placement, 114 / 255)
+    rules = Preprocessing(rule, placement, 114 / 255)
     width, height, left, top, _ = placed = letterboxed(image, (32, 48), rules)
     exact = np.full((48, 32, 3), 114.0)
-    exact[top : top + height, left : left + width] = cv2.resize(pixels, (width, height))
+    exact[top : top + height, left : left + width] = cv2.resize(pixels.astype(dtype), (width, height))
     levels = 255 * resize(Frame(pixels, placed), Shape(3, 48, 32), rules).transpose(1, 2, 0)
-    np.testing.assert_allclose(levels, exact, atol=1e-4)
+    np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
+    np.testing.assert_allclose(levels, exact, atol=limit)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ DNN_BACKEND_DEFAULT, DNN_BACKEND_OPENCV, DNN_BACKEND_CUDA = 0, 3, 5
 DNN_TARGET_CPU, DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16 = 0, 6, 7
 _OPENCL_FP16, _CPU_FP16 = 2, 10
 _SIZES_KEPT = 4  # each input size has its own engine, with its own copy of the weights
-_OPENCV_RESIZE = Preprocessing(resize="half_pixel")
+_OPENCV_RESIZE = Preprocessing(resize="opencv")
 
 
 class _Filter(NamedTuple):

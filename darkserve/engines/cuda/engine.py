@@ -32,7 +32,6 @@ from darkserve.engines.engine import (
     Precision,
     Scores,
     Selection,
-    decoded,
 )
 from darkserve.engines.resize import rows_read
 from darkserve.errors import DarkserveError, DeviceMemoryError, ModelError

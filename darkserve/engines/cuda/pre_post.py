@@ -13,6 +13,7 @@ from darkserve.graph.graph import Graph
 from darkserve.graph.plan import Plan, View
 
 Purpose = Literal["forward", "detect", "classify", "table", "table of planes"]
+RESIZE_RULES = ("align_corners", "half_pixel", "opencv")
 SCRATCH_BYTES = MAX_CANDIDATES * (2 * 8 + 16 + 4)  # for each image: `Scratch` in kernels/detect.cu
 THREADS, SEARCH_THREADS, SUPPRESS_THREADS = 256, 128, 512
 
@@ -72,7 +73,7 @@ def _from_planes(plan: Plan, context: LaunchContext) -> Launch:
 def _resize(graph: Graph, plan: Plan, context: LaunchContext, yuv: bool) -> Launch:
     channels, height, width = plan.input.shape
     rules = graph.preprocessing
-    module = context.module("resize", CHANNELS=channels, HALF_PIXEL=rules.resize == "half_pixel", YUV=yuv)
+    module = context.module("resize", CHANNELS=channels, RULE=RESIZE_RULES.index(rules.resize), YUV=yuv)
     grid = blocks(height * width, THREADS), context.batch
     return Launch(module, "resize", grid, THREADS, (_jobs(context), context.map(plan.input), float(rules.padding)))
 

@@ -19,6 +19,7 @@ from darkserve.engines.cuda.arguments import (
     Pointer,
     Window,
 )
+from darkserve.engines.cuda.pre_post import RESIZE_RULES
 from darkserve.engines.engine import MAX_CANDIDATES, Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize as resized
@@ -396,7 +397,7 @@ def _from_bytes(k, job, rule):
 @kernel(Pointer, Map, c_float)
 def resize(k, jobs, out, padding):
     shape, target = ops.Shape(k.constants["CHANNELS"], out.height.value, out.width.value), k.map(out)
-    rules = Preprocessing("half_pixel" if k.constants["HALF_PIXEL"] else "align_corners", padding=padding)
+    rules = Preprocessing(RESIZE_RULES[k.constants["RULE"]], padding=padding)
     after_jobs = k.card.bytes(jobs + k.images * sizeof(Job), k.images * sizeof(Chroma))
     chromas = (Chroma * k.images).from_buffer_copy(after_jobs)
     for image, job in k.jobs(jobs):

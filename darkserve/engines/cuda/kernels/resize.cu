@@ -1,7 +1,11 @@
 // From bytes to the network's input by the model's rule; engines/resize.py is the specification.
 //
-// Constants: CHANNELS; HALF_PIXEL, which rule; YUV, whether the batch holds video frames from the GPU's decoder.
+// Constants: CHANNELS; RULE; YUV, whether the batch holds video frames from the GPU's decoder.
 #include "job.cuh"
+
+#define ALIGN_CORNERS 0  // in the order of `RESIZE_RULES` in pre_post.py
+#define HALF_PIXEL 1
+#define OPENCV 2
 
 struct Taps {
     int first, second;
@@ -9,7 +13,7 @@ struct Taps {
 
     DEVICE Taps(int step, int source, int resized, bool paired = false) {
         step = min(max(step, 0), resized - 1);
-#if HALF_PIXEL
+#if RULE != ALIGN_CORNERS
         const float position = (float)((2ll * step + 1) * source - resized) / (float)(2ll * resized);
 #else
         const float ratio = (float)(source - 1) / max(resized - 1, 1);
@@ -27,12 +31,13 @@ struct Taps {
 
 // From four levels, by line and then column, to a value from 0 to 1.
 DEVICE float blend(const Taps& lines, const Taps& columns, int a, int b, int c, int d) {
-#if HALF_PIXEL
+#if RULE == OPENCV
     const int2 across = columns.in_2048ths(), down = lines.in_2048ths();
     const int upper = (a * across.x + b * across.y) >> 4, lower = (c * across.x + d * across.y) >> 4;
     return (((upper * down.x >> 16) + (lower * down.y >> 16) + 2) >> 2) * (1.f / 255);
 #else
-    return lines.mix(columns.mix(a, b), columns.mix(c, d)) * (1.f / 255);
+    const float level = lines.mix(columns.mix(a, b), columns.mix(c, d));
+    return (RULE == HALF_PIXEL ? rintf(level) : level) * (1.f / 255);
 #endif
 }
 
