@@ -84,9 +84,8 @@ class Pipeline(Generic[R, T]):
 
     def prepare(self, inputs: Inputs, shards: int = 1) -> None:
         """Before `video` and `cameras`. `shards` is the number of processes that decode on the GPU."""
-        host_decodes = self._on_gpu and not self._gpu_decodes(inputs.files)
-        # Spare threads decode while others wait for the engine.
-        self.threads = self.threads or (min(48, 2 + usable_cores() * 3 // 2) if host_decodes else 4)
+        gpu_decodes = self._on_gpu and self._gpu_decodes(inputs.files)
+        self.threads = self.threads or self._thread_count(gpu_decodes)
         self.statuses = self.statuses or statuses_of(inputs)
         gpu_index = self.runner.engine.gpu_index
         if self.statuses and gpu_index is not None and self.decode != "cpu":
@@ -149,6 +148,13 @@ class Pipeline(Generic[R, T]):
             options = with_low_scores(options)
         inference = Inference(self._model, RequestBuilder(self.runner, options), self._batch_interval(sources))
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
+
+    def _thread_count(self, gpu_decodes: bool) -> int:
+        if gpu_decodes:
+            return 2  # one reads files while the other waits for the card. More only pass the GIL around.
+        if not self._on_gpu:
+            return 4
+        return min(48, 2 + usable_cores() * 3 // 2)  # spare threads decode while others wait for the engine
 
     def _gpu_decodes(self, files: Sequence[str]) -> bool:
         """Whether it takes a sample of the image files. If the cores should take them instead, this arranges that."""
