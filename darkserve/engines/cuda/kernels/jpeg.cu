@@ -50,13 +50,15 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) jpeg_blocks(File* fi
         steps[k / 64][k % 64] = file.components[k / 64].quantization[k % 64] | natural_order(k % 64) << 8;
     __syncthreads();
 
+    const int first_cb = mcus * file.components[1].first_block, first_cr = mcus * file.components[2].first_block;
     for (int number = blockIdx.x * BLOCK_THREADS + threadIdx.x; number < blocks; number += gridDim.x * BLOCK_THREADS) {
-        const int c = (number >= mcus * file.components[1].first_block) + (number >= mcus * file.components[2].first_block);
+        const int c = (number >= first_cb) + (number >= first_cr);
         const Component& component = file.components[c];
         const int across = component.across, down = component.down, width = file.mcus_across * across;
         const int in_plane = number - mcus * component.first_block, row = in_plane / width, column = in_plane % width;
         const int mcu = row / down * file.mcus_across + column / across;
-        const Block block = file.index()[mcu * file.mcu_blocks + component.first_block + row % down * across + column % across];
+        const int in_mcu = component.first_block + row % down * across + column % across;
+        const Block block = file.index()[mcu * file.mcu_blocks + in_mcu];
 
         unsigned spread = 0;  // of the terms, each moved up by LARGEST_TERM
         auto store = [&](int k, int value) {
@@ -121,8 +123,8 @@ struct ChromaPlane {
     DEVICE void read(int x, int y, int (&values)[8]) const {
         const bool repeats = half_across && width <= 2;  // libjpeg does not blend so narrow a plane
         const int near_row = y >> half_down, blends_down = half_down && !repeats;
-        const unsigned char* near = samples + near_row * pitch;
-        const unsigned char* far = blends_down ? samples + min(max(near_row + 2 * (y & 1) - 1, 0), height - 1) * pitch : near;
+        const int far_row = blends_down ? min(max(near_row + 2 * (y & 1) - 1, 0), height - 1) : near_row;
+        const unsigned char *near = samples + near_row * pitch, *far = samples + far_row * pitch;
         auto four_times = [&](int column) { return 3 * __ldg(near + column) + __ldg(far + column); };
         if (!half_across) {
             UNROLL for (int k = 0; k < 8; k++) values[k] = ((four_times(x + k) + 1 + (y & 1)) >> 2) - 128;

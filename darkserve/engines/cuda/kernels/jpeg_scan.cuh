@@ -22,9 +22,12 @@ struct Run {
         if (start + 16 < file.size) after = file.scan[start + 16];
     }
 
-    DEVICE int byte(int k) const { return k < 0 ? before : k < count && k < 16 ? words[k / 4] >> 8 * (k % 4) & 255 : after; }
+    DEVICE int byte(int k) const {
+        return k < 0 ? before : k < count && k < 16 ? words[k / 4] >> 8 * (k % 4) & 255 : after;
+    }
 
-    template <class OnByte, class OnRestart> DEVICE ByteCounts read(ByteCounts counts, OnByte on_byte, OnRestart on_restart) const {
+    template <class OnByte, class OnRestart>
+    DEVICE ByteCounts read(ByteCounts counts, OnByte on_byte, OnRestart on_restart) const {
         UNROLL for (int k = 0; k < 16; k++) {
             if (k >= count || counts.end_marker) continue;
             const int value = byte(k);
@@ -51,7 +54,8 @@ struct Run {
     // Whether a picture of the same size starts here, as in an MJPEG file. The host warns of that.
     DEVICE bool starts_a_frame(const File& file, int start) const {
         unsigned places = 0;
-        UNROLL for (int k = 0; k < 16; k++) places |= (k < count && byte(k - 1) == 0xFF && byte(k) == BASELINE_FRAME) << k;
+        UNROLL for (int k = 0; k < 16; k++)
+            places |= (k < count && byte(k - 1) == 0xFF && byte(k) == BASELINE_FRAME) << k;
         for (int k = 0; places >> k; k++) {
             const unsigned char* size = file.scan + start + k + 4;
             if (!(places >> k & 1) || start + k + 8 > file.size) continue;
@@ -77,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_count_bytes(File* fil
     File& file = files[blockIdx.y];
     if (!file.size) return;
     // The last blocks fill the tables, since they have no share of a small file.
-    for (int k = (gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x; k < TABLES * TABLE_ENTRIES; k += gridDim.x * THREADS)
+    const int first_entry = (gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
+    for (int k = first_entry; k < TABLES * TABLE_ENTRIES; k += gridDim.x * THREADS)
         file.tables()[k] = table_symbol(file, k / TABLE_ENTRIES, k % TABLE_ENTRIES).packed;
     const Share share(file);
     ByteCounts counts = {}, step;
@@ -160,7 +165,8 @@ struct Indexer : Counter {
         const int block = counts.blocks;
         Counter::on_block(component, position, dc, window);
         bad |= dc.size() == Symbol::INVALID_SIZE;
-        if (block < blocks) index[block] = {position, component == 0 ? counts.y : component == 1 ? counts.cb : counts.cr};
+        const int level = component == 0 ? counts.y : component == 1 ? counts.cb : counts.cr;
+        if (block < blocks) index[block] = {position, level};
     }
     DEVICE void on_interval_end(int interval, bool tidy) {
         bad |= !tidy || counts.blocks != min((interval + 1) * interval_blocks, blocks);
@@ -203,8 +209,12 @@ struct TileReader {
             const int kind = coefficient + SUMMED_COEFFICIENTS < 64 ? SUM_TABLES : AC_TABLES;
             return kind * TABLE_ENTRIES + (ac_choices >> block & TABLE_ENTRIES);
         };
-        auto bits_at = [&](int position) { return __funnelshift_l(own[(position >> 5) + 1], own[position >> 5], position); };
-        auto interval_end = [&](int number) { return number < restart_count ? file.restarts()[number] - origin : length; };
+        auto bits_at = [&](int position) {
+            return __funnelshift_l(own[(position >> 5) + 1], own[position >> 5], position);
+        };
+        auto interval_end = [&](int number) {
+            return number < restart_count ? file.restarts()[number] - origin : length;
+        };
 
         State state = State::unpack(entry), before;
         int interval = restart_count ? file.chunks()[chunk].restarts : 0;
@@ -236,7 +246,8 @@ struct TileReader {
 
             if (state.position < end) continue;
             // No code is all ones, so one that starts in the padding runs past the interval's end.
-            const bool tidy = state.position == end ? state.between_mcus() : before.between_mcus() && end - before.position < 8;
+            const bool padded = before.between_mcus() && end - before.position < 8;
+            const bool tidy = state.position == end ? state.between_mcus() : padded;
             state = {end};
             end = interval_end(interval + 1);
             listener.on_interval_end(interval, tidy && (interval == restart_count || end > state.position));
@@ -322,7 +333,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) jpeg_index(File* files) {
         const int chunk = TileReader::first_chunk(number) + threadIdx.x;
         if (threadIdx.x < WARM_UP || chunk >= file.chunk_count()) continue;
         const Chunk* own = file.chunks() + chunk;
-        Indexer indexer = {{earlier_tiles.then(own->before)}, file.index(), file.blocks(), file.interval * file.mcu_blocks};
+        const Counter so_far = {earlier_tiles.then(own->before)};
+        Indexer indexer = {so_far, file.index(), file.blocks(), file.interval * file.mcu_blocks};
         const int exit = reader.walk(file, number, chunk, own->entry, indexer);
         if (indexer.bad || (chunk + 1 < file.chunk_count() && exit != own[1].entry)) file.bad_structure = true;
     }

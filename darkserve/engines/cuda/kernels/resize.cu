@@ -99,7 +99,8 @@ extern "C" __global__ void resize(const Job* __restrict__ jobs, const Map out, f
                 values[c] = blend(lines, columns, corners[0].channels[c], corners[1].channels[c],
                                   corners[2].channels[c], corners[3].channels[c]);
         } else {
-            UNROLL for (int c = first; c < min(first + 8, CHANNELS); c++) values[c - first] = covered ? value(c) : padding;
+            UNROLL for (int c = first; c < min(first + 8, CHANNELS); c++)
+                values[c - first] = covered ? value(c) : padding;
         }
         const Vector vector = Narrower()(values);
         target[first / 4] = ((const Four*)&vector)[0];
