@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import numpy as np
 
 from darkserve.errors import ImageError, OptionError
-from darkserve.formats.loader import open_runner
+from darkserve.formats.loader import open_runner, open_second
 from darkserve.formats.locate import AnyPath, as_path
 from darkserve.media.decode import ImageSource, naming
 from darkserve.media.inputs import find_inputs
@@ -22,6 +22,7 @@ from darkserve.options import (
     parse_decode,
     parse_rate,
     parse_switch,
+    refusal,
 )
 from darkserve.results import Classification, Detections, Result
 from darkserve.runtime.local import LocalModel
@@ -43,13 +44,21 @@ class _Options(TypedDict, total=False):
     letterbox: bool | None
     tile: int | Literal["auto", "off"] | None
     hier_thresh: float | None
+    then: "Model | Literal['off'] | None"
+    then_classes: str | int | Iterable[str | int] | None
+    then_margin: float | None
+    then_window: bool | None
+    then_threshold: float | None
 
 
 class Model:
     """A network on a device, made by `darkserve.load`. It may be shared between threads."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, second: Runner | None = None) -> None:
+        """`second` is the model that its darkserve.toml names as `then`. The two are closed together."""
         self._runner = runner
+        self._second = second
+        self._defaults = runner.defaults.model_copy(update={"then": second})
         self._local = LocalModel(runner)
 
     @property
@@ -92,6 +101,10 @@ class Model:
         (1000). letterbox: keep the aspect ratio (the model's). tile: "auto" or a side in pixels, for small objects.
         hier_thresh: how sure a WordTree must be to go one level down (0.5). An ONNX model has defaults of its own,
         and a model's darkserve.toml may change any.
+
+        then: a second `Model` to run on each box, which gives each detection `children`. then_classes: the classes
+        whose boxes it gets. then_margin: widens each side by this share of the box (0.1). then_window: in place of
+        that, an unscaled window of its own size. then_threshold: the least score for a second detector (its own).
         """
         return self._run_one(image, self._detect_options(options), bgr)
 
@@ -125,7 +138,7 @@ class Model:
         tls_verify: False checks none. The rest is as for `detect`.
         """
         chosen = self._detect_options(options)
-        self._runner.labels.allowed(chosen.classes)
+        self._runner.check_options(chosen)
         track = parse_switch("track", track)
         fps = None if fps is None else parse_rate("fps", fps)
         decode = parse_decode("decode", decode)
@@ -156,7 +169,18 @@ class Model:
 
     def _detect_options(self, given: Mapping[str, Any]) -> DetectOptions:
         self._runner.require("detect")
-        return self._runner.defaults.updated(given)
+        if not given:
+            return self._defaults
+        second = given.get("then")
+        if isinstance(second, Model):
+            options = self._defaults.updated({**given, "then": None}).model_copy(update={"then": second._runner})
+        elif second is None or (isinstance(second, str) and second == "off"):
+            options = self._defaults.updated(given)
+        else:
+            raise refusal("then", 'a model from darkserve.load, or "off"', second)
+        if options.then:
+            options.then.check_follows(self.name, options, same=options.then is self._runner)
+        return options
 
     def _classify_options(self, top: int) -> ClassifyOptions:
         self._runner.require("classify")
@@ -198,6 +222,8 @@ class Model:
     def close(self) -> None:
         """Free the model's memory, once the batches under way have ended."""
         self._runner.close()
+        if self._second:
+            self._second.close()
 
     def __enter__(self) -> Self:
         return self
@@ -233,4 +259,5 @@ def load(
     Weights and names are found beside the cfg unless given. device: auto, cuda, cuda:N, cpu or reference.
     precision: fp32, fp16 or int8. size: run at this (width, height). class_map: a WordTree's .map file.
     """
-    return Model(open_runner(model, weights, names, device=device, precision=precision, size=size, class_map=class_map))
+    runner = open_runner(model, weights, names, device=device, precision=precision, size=size, class_map=class_map)
+    return Model(runner, open_second(runner, runner.defaults.then, precision) if runner.defaults.then else None)

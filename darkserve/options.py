@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from numbers import Integral, Real
 from types import NoneType
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
@@ -18,7 +18,9 @@ from darkserve.errors import OptionError
 
 Decode = Literal["auto", "cpu", "gpu"]  # where video is decoded
 DEFAULT_DECODE: Decode = "auto"
+ModelKey = Any  # which model runs a request: its name in the server, and its `Runner` in a program
 LEAST_TILE = 32
+_WIDEST_MARGIN = 5
 _LARGEST_COUNT = 2**31 - 1  # engines hold counts as int32
 _WORDS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
@@ -110,6 +112,21 @@ def _parse_tile(name: str, value: Any) -> int | str | None:
     raise refusal(name, f"auto, off, or a side of {LEAST_TILE} pixels or more", value)
 
 
+def _parse_margin(name: str, value: Any) -> float:
+    if isinstance(value, str | Real) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            number = float(value)
+            if 0 <= number <= _WIDEST_MARGIN:
+                return number
+    raise refusal(name, f"a share of the box, from 0 to {_WIDEST_MARGIN}", value)
+
+
+def _parse_model(name: str, value: Any) -> str | None:
+    if not isinstance(value, str):
+        raise refusal(name, "a model's name, or off", value)
+    return None if value.strip().lower() in ("", "off") else value
+
+
 @dataclass(frozen=True, eq=False)
 class Kind:
     """A type of option, as pydantic metadata: how its value is checked, and how it is written outside Python."""
@@ -139,6 +156,10 @@ _COUNT = Kind(parse_count, int, {"type": "integer", "minimum": 1}, (int,), "a wh
 _SWITCH = Kind(parse_switch, bool, {"type": "boolean"}, (bool,), "true or false")
 _CLASSES = Kind(_parse_classes, str, {"type": "string"}, (list, str, int), "a list of labels or ids")
 _TILE = Kind(_parse_tile, str, {"type": "string"}, (str, int), '"auto" or a number of pixels')
+_MARGIN = Kind(
+    _parse_margin, float, {"type": "number", "minimum": 0, "maximum": _WIDEST_MARGIN}, (int, float), "a number"
+)
+_MODEL = Kind(_parse_model, str, {"type": "string"}, (str,), "a model in quotes")
 
 
 @dataclass(frozen=True)
@@ -219,7 +240,42 @@ class DetectOptions(Options):
     hier_thresh: Annotated[float, FRACTION] = Field(
         default=0.5, description="How sure a WordTree must be to go one level down."
     )
+    then: Annotated[ModelKey | None, _MODEL, _NoneMeans("off")] = Field(
+        default=None, description="A second model to run on each box: a detector or a classifier."
+    )
+    then_classes: Annotated[tuple[str | int, ...] | None, _CLASSES, _NoneMeans("all")] = Field(
+        default=None, description="The labels or ids whose boxes the second model gets."
+    )
+    then_margin: Annotated[float, _MARGIN] = Field(
+        default=0.1, description="Widen each side of its crop by this share of the box."
+    )
+    then_window: Annotated[bool, _SWITCH] = Field(
+        default=False, description="Give it an unscaled window of its own size, centred on the box."
+    )
+    then_threshold: Annotated[float | None, FRACTION, _NoneMeans("its own")] = Field(
+        default=None, description="The least score for a second detector."
+    )
+
+    @property
+    def reported_threshold(self) -> float:
+        """The least score of the boxes that the user gets. A tracker also asks for lower ones."""
+        return self.threshold
 
 
 class ClassifyOptions(Options):
     top: Annotated[int, _COUNT] = Field(default=5, description="How many classes to give.")
+
+    # So that the runtime can ask any request's options for these.
+    tile: ClassVar[None] = None
+    then: ClassVar[None] = None
+
+
+def check_second_model(first: str, options: DetectOptions, second: str, defaults: Options, same: bool) -> None:
+    """Refuses a model that cannot follow the first. It has those `defaults`, and `same` says that the two are one."""
+    if same:
+        raise OptionError(f"then: {first} cannot follow itself. Name another model")
+    if isinstance(defaults, DetectOptions):
+        if defaults.then:
+            raise OptionError(f"then: {second} has a second model of its own, and there are only two stages")
+    elif options.then_threshold is not None:
+        raise OptionError(f"then_threshold is for a second detector, and {second} is a classifier")

@@ -121,13 +121,16 @@ def error_body(failure: Failure) -> DeepStackError:
     return DeepStackError(success=False, error=failure.message, code=failure.status)
 
 
+_FORM_FIELDS = ("api_key", "min_confidence", "then")
+
+
 def _fields(upload: Upload) -> dict[str, str]:
     """The text fields of the query and the form. These clients send fields of their own too, which are ignored."""
     fields = dict(upload.query)
     if upload.parts is None:
         fields.update(parse_qsl(upload.body[:MAX_FIELD_BYTES].decode(errors="replace")))
     else:
-        fields.update((part.name, part.text) for part in upload.parts if part.name in ("api_key", "min_confidence"))
+        fields.update((part.name, part.text) for part in upload.parts if part.name in _FORM_FIELDS)
     return fields
 
 
@@ -179,8 +182,9 @@ async def deepstack_detect_custom(request: Admitted, model: str, form: _Form) ->
 async def _detect(request: AdmittedRequest, form: DeepStackForm, command: Literal["detect", "custom"]) -> Response:
     request.require("detect")
     frigate = request.worker.settings.frigate
-    given = {"threshold": form.min_confidence, "max_detections": FRIGATE_MOST if frigate else None}
-    found, _, timing_ms = await request.infer(form.image, request.version.defaults.updated(given))
+    given: dict[str, object] = {"threshold": form.min_confidence, "max_detections": FRIGATE_MOST if frigate else None}
+    given["then"] = _fields(request.upload).get("then")
+    found, _, timing_ms = await request.infer_first_stage(form.image, given, "DeepStack")
     assert isinstance(found, Detections)
     predictions = _predictions(found, FRIGATE_LABELS if frigate else {})
     labels = dict.fromkeys(prediction.label for prediction in predictions)

@@ -1,6 +1,7 @@
 """The routes that take an image, and the admitted request that each of them gets."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, get_type_hints
 
 from fastapi import Depends, Request
@@ -9,7 +10,7 @@ from pydantic import WithJsonSchema
 from starlette.types import Receive, Scope, Send
 
 from darkserve.api.upload import Upload
-from darkserve.errors import WrongTaskError
+from darkserve.errors import OptionError, WrongTaskError
 from darkserve.options import ClassifyOptions, DetectOptions
 from darkserve.serve.ipc.messages import Version
 from darkserve.serve.worker.deadline import Deadline
@@ -41,6 +42,18 @@ class AdmittedRequest:
     async def infer(self, image: bytes, options: DetectOptions | ClassifyOptions) -> Reply:
         with Deadline(self.worker.settings.deadline, self.receive):
             return await self.worker.gateway.infer(self.model, self.version, image, options, self.lease)
+
+    async def infer_first_stage(self, image: bytes, given: Mapping[str, Any], protocol: str) -> Reply:
+        """For a protocol with no place for children. It refuses a `given` second model, and warns of a default one."""
+        options = self.version.defaults.updated(given)
+        if not options.then:
+            return await self.infer(image, options)
+        why = f"{protocol} replies cannot hold a second model's results"
+        if given.get("then"):
+            raise OptionError(f"then: {why}. Use /detect")
+        reply = await self.infer(image, options.updated({"then": "off"}))
+        warnings = (*reply.result.warnings, f"{why}, so {options.then} did not run")
+        return reply._replace(result=replace(reply.result, warnings=warnings))
 
 
 async def _admitted(request: Request) -> AdmittedRequest:

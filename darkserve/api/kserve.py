@@ -139,6 +139,6 @@ async def kserve_version_infer(request: Admitted, model: str, version: str, body
     _check_version(version, request.version.id)
     outputs = tensors.chosen_outputs(body, request.version.task)
     given = {name: value for name, value in (body.parameters or {}).items() if name not in _PROTOCOL_PARAMETERS}
-    reply = await request.infer(body.image, request.version.defaults.updated(given))
+    reply = await request.infer_first_stage(body.image, given, "KServe")
     _check_version(version, reply.result.model_version)  # a reload may have come between
     return tensors.write_reply(reply.result, body.id, outputs, request.upload.header(b"accept-encoding") or "")

@@ -151,7 +151,10 @@ _RAW_BODY = {"requestBody": {"content": {"application/octet-stream": {"schema": 
 )
 async def detect(request: Admitted, form: _Image, query: Annotated[DetectQuery, Query()]) -> Response:
     """Find the objects in an image: the raw body, or the multipart field `image` or `file`."""
-    reply = await _infer(request, form.image, query)
+    options = query.over(request.version.defaults)
+    if options.then and query.format == "darknet":
+        raise OptionError("format=darknet cannot hold a second model's results. Use format=json, or add then=off")
+    reply = await _infer(request, form.image, options)
     if query.format == "json":
         return _json_response(reply)
     assert isinstance(reply.result, Detections)
@@ -166,12 +169,12 @@ async def detect(request: Admitted, form: _Image, query: Annotated[DetectQuery, 
 @images.post("/classify", response_model=schemas.ClassifyReply, openapi_extra=_RAW_BODY)
 async def classify(request: Admitted, form: _Image, query: Annotated[ClassifyQuery, Query()]) -> Response:
     """The likeliest classes of an image, sent as to `/detect`."""
-    return _json_response(await _infer(request, form.image, query))
+    return _json_response(await _infer(request, form.image, query.over(request.version.defaults)))
 
 
-async def _infer(request: AdmittedRequest, image: bytes, query: _Query) -> Reply:
+async def _infer(request: AdmittedRequest, image: bytes, options: DetectOptions | ClassifyOptions) -> Reply:
     try:
-        return await request.infer(image, query.over(request.version.defaults))
+        return await request.infer(image, options)
     except ImageError:
         if _TEXT_BODY.match(image, 0, 1000):
             raise ImageError(_HOW_TO_SEND) from None

@@ -38,8 +38,15 @@ class ScoredClass(BaseModel):
     path: list[str] = Field([], description="With a WordTree: the labels from the root down")
 
 
+class Child(ScoredClass):
+    box: Box | None = Field(None, description="From a detector; left out for a classifier")
+
+
 class Detection(ScoredClass):
     box: Box
+    children: list[Child] = Field(
+        [], description="What the model in `then` found, best first. Left out if this box did not go to it."
+    )
 
 
 class ImageReply(BaseModel):
@@ -54,7 +61,7 @@ class ImageReply(BaseModel):
 
 
 class DetectReply(ImageReply):
-    truncated: bool = Field(description="Whether `max_detections`, or the bound on candidates, dropped any")
+    truncated: bool = Field(description="Whether a limit dropped any detections, or kept any from the model in `then`")
     detections: list[Detection] = Field(description="Best first")
 
 

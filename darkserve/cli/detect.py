@@ -1,4 +1,5 @@
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -12,18 +13,27 @@ import typer
 from darkserve.cli import flags
 from darkserve.cli.detect_outputs import DetectOutputs, FileFlags
 from darkserve.cli.model_flags import ModelFlags
-from darkserve.cli.outputs import Overwrite
+from darkserve.cli.outputs import Overwrite, find_model_paths
 from darkserve.cli.result_text import darknet_text, detections_text, json_line
 from darkserve.cli.running import InputArguments, require_some, run_through
 from darkserve.errors import OptionError
 from darkserve.media.inputs import Inputs, find_inputs
 from darkserve.media.video.settings import ConnectionSettings
-from darkserve.options import DEFAULT_DECODE, Decode, DetectOptions, parse_count, parse_decode, parse_rate
+from darkserve.options import (
+    DEFAULT_DECODE,
+    Decode,
+    DetectOptions,
+    parse_count,
+    parse_decode,
+    parse_rate,
+)
 from darkserve.streams.pictures import PictureResult
 from darkserve.streams.pipeline import Pipeline
 from darkserve.streams.sharding.pipeline import ShardedPipeline, shard_count
 from darkserve.streams.stream import statuses_of
 from darkserve.system.outputs import Outputs
+
+log = logging.getLogger(__name__)
 
 _detection = partial(typer.Option, rich_help_panel="Detection")
 _video = partial(typer.Option, rich_help_panel="Video and streams")
@@ -134,12 +144,22 @@ def _run(
         runner = stack.enter_context(closing(model.open()))
         runner.require("detect")
         options = runner.defaults.updated(chosen)
-        runner.labels.allowed(options.classes)  # an unknown class is refused once, not for each image
+        runner.check_options(options)
+        if options.then:
+            second = stack.enter_context(closing(model.open_second(runner, options.then)))
+            second.check_follows(runner.name, options, same=False)
+            protected.protect(find_model_paths(options.then, None, None))
+            options = options.model_copy(update={"then": second})
+            _warn_of_lost_children(files, describe)
+        elif any(name.startswith("then_") and value is not None for name, value in chosen.items()):
+            raise OptionError("The --then-* flags are for a second model. Name one with --then")
         outputs.set_labels(runner.labels.names)
 
         # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
         draws = bool(files.folders)
-        count = video.processes or (1 if draws else shard_count(runner, inputs, video.track))
+        if options.then and (video.processes or 1) > 1:
+            raise OptionError("A second model runs in one process, so --then cannot go with --processes")
+        count = video.processes or (1 if draws or options.then else shard_count(runner, inputs, video.track))
         kind: Any = partial(ShardedPipeline, shards=count, owner=shards) if count > 1 else Pipeline
         pipeline = kind(
             runner,
@@ -154,6 +174,11 @@ def _run(
             statuses=statuses,
         )
         return run_through(pipeline, inputs, outputs.save)
+
+
+def _warn_of_lost_children(files: FileFlags, describe: Callable[[PictureResult], str]) -> None:
+    for flag in files.without_children + ["--ext-output"] * (describe is darknet_text):
+        log.warning("%s cannot hold a second model's results, and leaves them out. --json and --save have them", flag)
 
 
 def _with_option_flags(signature: inspect.Signature) -> inspect.Signature:

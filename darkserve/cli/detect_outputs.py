@@ -52,6 +52,17 @@ class FileFlags:
     def writes_files(self) -> bool:
         return bool(self.folders or self.out or self.save_labels or self.out_coco)
 
+    @property
+    def without_children(self) -> list[str]:
+        """Those that are given, and whose files have no place for a second model's results."""
+        flags = {
+            "--out": self.out,
+            "--save-labels": self.save_labels,
+            "--save-crops": self.save_crops,
+            "--out-coco": self.out_coco,
+        }
+        return [flag for flag, value in flags.items() if value]
+
     def check_inputs(self, inputs: Inputs) -> None:
         if (self.save_labels or self.out_coco) and all(map(is_video, inputs.files)):
             flag = "--save-labels" if self.save_labels else "--out-coco"

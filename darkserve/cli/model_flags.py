@@ -5,7 +5,7 @@ from pathlib import Path
 
 from darkserve.cli import flags
 from darkserve.cli.outputs import find_model_paths
-from darkserve.formats.loader import open_runner
+from darkserve.formats.loader import open_runner, open_second
 from darkserve.options import chosen_precision
 from darkserve.runtime.runner import Runner
 
@@ -35,3 +35,7 @@ class ModelFlags:
             size=flags.parse_size(self.size),
             class_map=self.class_map,
         )
+
+    def open_second(self, first: Runner, model: str) -> Runner:
+        """The model of `--then`. Of these flags, only the device and the precision apply to it."""
+        return open_second(first, model, chosen_precision(self.precision, self.half))

@@ -26,6 +26,11 @@ def json_line(answer: PictureResult) -> str:
 def detections_text(answer: PictureResult[Detections]) -> str:
     found = answer.result
     count = f"{len(found)} object{'s' * (len(found) != 1)}" + (", and more left out" if found.truncated else "")
+    return "\n".join([f"{_heading(answer.picture)}: {count}", *_detection_lines(found)])
+
+
+def _detection_lines(found: Detections) -> list[str]:
+    """A line for each, with its children under it."""
     labels = list(map(printable, found.labels))
     if found.track_ids is not None:
         labels = [f"{label} #{track_id}" for label, track_id in zip(labels, found.track_ids.tolist(), strict=True)]
@@ -35,7 +40,15 @@ def detections_text(answer: PictureResult[Detections]) -> str:
         f"  {label:{width}}  {score:4.0%}  ({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})"
         for label, score, (x1, y1, x2, y2) in rows
     ]
-    return "\n".join([f"{_heading(answer.picture)}: {count}", *lines])
+    if found.children is None:
+        return lines
+    nested = []
+    for line, children in zip(lines, found.children, strict=True):
+        nested.append(line)
+        if children:
+            below = _detection_lines(children) if isinstance(children, Detections) else _class_lines(children)
+            nested += [f"  {child}" for child in below]
+    return nested
 
 
 def darknet_text(answer: PictureResult[Detections]) -> str:
@@ -43,8 +56,11 @@ def darknet_text(answer: PictureResult[Detections]) -> str:
 
 
 def classification_text(answer: PictureResult[Classification]) -> str:
-    lines = [f"  {one.score:7.2%}  {printable(one.label)}" for one in answer.result]
-    return "\n".join([f"{_heading(answer.picture)}:", *lines])
+    return "\n".join([f"{_heading(answer.picture)}:", *_class_lines(answer.result)])
+
+
+def _class_lines(ranking: Classification) -> list[str]:
+    return [f"  {one.score:7.2%}  {printable(one.label)}" for one in ranking]
 
 
 def _heading(picture: Picture) -> str:

@@ -168,6 +168,8 @@ def decoded(pixels: Pixels) -> np.ndarray:
 class Frame(NamedTuple):
     pixels: Pixels
     placement: Placement
+    # Of these pixels, if crops may follow. A GPU that decodes them and finds something leaves them there, in this.
+    keep: SharedImage | None = None
 
 
 @dataclass(frozen=True, eq=False)

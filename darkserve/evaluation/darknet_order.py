@@ -31,7 +31,7 @@ class Lister:
         runner.require("detect")
         assert runner.graph.detector
         everything = {"classes": None, "best_class": False, "threshold": LEAST_SCORE, "max_detections": MAX_CANDIDATES}
-        options = runner.defaults.updated(chosen).model_copy(update=everything)
+        options = runner.defaults.updated(chosen).model_copy(update={**everything, "then": None})
         self._as_darknet = options.nms > 0 and options.tile is None and not options.agnostic
         self._nms = options.nms
         self._distance_power = runner.graph.detector.distance_power

@@ -1,6 +1,7 @@
 """From a model's name or path to a Runner: `locate`, `read_model`, and `HostModel.open`."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from darkserve.formats.settings import Settings
 from darkserve.formats.spec import NetworkSpec
 from darkserve.graph.graph import Graph
 from darkserve.graph.preprocessing import DARKNET
-from darkserve.options import DetectOptions, parse_size
+from darkserve.options import DetectOptions, check_second_model, parse_size
 from darkserve.runtime.labels import Labels
 from darkserve.runtime.runner import Runner
 
@@ -56,9 +57,10 @@ class Outline:
         try:
             defaults = _own_defaults(self.layout.graph).updated(self.settings.options)
             labels.allowed(defaults.classes)
+            labels.allowed(defaults.then_classes, "then_classes")
         except OptionError as error:
             raise ModelError(f"{self.settings.source}: {error}") from None
-        return defaults
+        return defaults.updated({"then": defaults.then and _model_near(defaults.then, self.files.path)})
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,21 @@ def open_runner(
     return read_model(files, precision=precision, size=size, class_map=class_map).open(device)
 
 
+def open_second(first: Runner, model: str, precision: str | None) -> Runner:
+    """A second model on the first one's device, given the precision that the first was asked for.
+
+    int8 does not carry over, since it needs a calibrated file.
+    """
+    try:
+        files = locate(model)
+        second = read_model(files, precision=None if precision == "int8" else precision)
+    except ModelError as error:
+        raise ModelError(f"then: {error}") from None
+    same = (second.name, second.version) == (first.name, first.version)
+    check_second_model(first.name, DetectOptions(), second.name, second.defaults, same)
+    return second.open(first.engine.device)
+
+
 def runner_of_graph(
     graph: Graph, name: str, *, device: str = "auto", precision: str | None = None, version: str = ""
 ) -> Runner:
@@ -161,6 +178,15 @@ def weights_file(files: ModelFiles) -> Path:
     raise ModelError(
         f"No weights are found for {files.path}. Put {files.path.stem}.weights beside it, or name them with --weights."
     )
+
+
+def _model_near(mention: str, main_file: Path) -> str:
+    """The path of the model that a darkserve.toml names, in its own folder or beside that. A name stays as it is."""
+    folder = main_file.absolute().parent
+    for path in folder / mention.replace("\\", "/"), folder.parent / mention.replace("\\", "/"):
+        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return str(path)
+    return mention
 
 
 def _own_defaults(graph: Graph) -> DetectOptions:

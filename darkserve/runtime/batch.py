@@ -2,12 +2,17 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from darkserve.engines.engine import Frame, SharedImage
+import numpy as np
+
+from darkserve.engines.engine import Boxes, Frame, SharedImage
 from darkserve.errors import DeviceError, DeviceMemoryError
+from darkserve.options import DetectOptions
 from darkserve.runtime.request import Request
+from darkserve.runtime.result_builder import NO_CHILDREN, Children
 from darkserve.runtime.runner import Layout, Runner
+from darkserve.runtime.second_stage import first_stage
 
 
 class ModelLease(NamedTuple):
@@ -22,6 +27,7 @@ class Batch:
         self.lease = lease  # None if its model could not be loaded
         self.requests: list[Request] = []  # also those that were refused as it was formed
         self.frames: list[Frame] = []
+        self.went_on: list[Request] = []  # to their second model
         self._layouts: list[Layout] = []  # one for each frame
         self._parts: list[tuple[Request, Layout, int]] = []  # with the number of its frames that run now
 
@@ -33,8 +39,10 @@ class Batch:
         except Exception as error:
             request.outcome = error
             return
-        if len(layout.windows) == 1:
-            frames = layout.frames(request.pixels)
+        if len(layout.windows) == 1 and not request.first:
+            if request.options.then:
+                request.image = request.image or SharedImage(request.pixels)
+            frames = [Frame(request.pixels, layout.placements[0], request.image)]
         else:
             request.image = request.image or SharedImage(request.pixels)
             done = len(request.outputs)
@@ -45,6 +53,8 @@ class Batch:
 
     def _layout_of(self, request: Request, runner: Runner) -> Layout:
         """Neighbours mostly share their size and options, and so their layout."""
+        if request.first:
+            return runner.crop_layout(request.pixels.shape, cast(DetectOptions, request.options), request.first)
         if self._parts:
             last, layout, _ = self._parts[-1]
             if last.options is request.options and last.pixels.shape == request.pixels.shape:
@@ -52,7 +62,7 @@ class Batch:
         return runner.layout(request.pixels.shape, request.options)
 
     def run(self, free_memory: Callable[[], bool]) -> None:
-        """Gives each request its outcome, unless it has tiles left. Raises only if the device or the model is gone."""
+        """Gives each request its outcome, unless it has frames left. Raises only if the device or the model is gone."""
         if self.lease is None:
             return
         runner = self.lease.runner
@@ -62,13 +72,14 @@ class Batch:
             position = 0
             for request, layout, count in self._parts:
                 request.started = request.started or started
+                first = request.first
                 _record(request, layout, outputs[position : position + count], runner)
+                if request.first is not first:
+                    self.went_on.append(request)
                 position += count
         finished = time.monotonic()
         for request in self.requests:
             request.finished = finished
-            if request.outcome is not None:
-                request.image = None  # which frees its place on the device
 
     def fail(self, error: Exception) -> None:
         for request in self.requests:
@@ -113,9 +124,38 @@ def _record(request: Request, layout: Layout, outputs: list[Any], runner: Runner
         request.outputs = outputs
         return
     try:
-        request.outcome = runner.rows(layout, outputs)
+        if request.first:
+            _end_second_stage(request, layout, outputs, runner)
+        elif request.options.then:
+            _end_first_stage(request, layout, outputs, runner)
+        else:
+            request.outcome = runner.rows(layout, outputs)
     except Exception as error:
         request.outcome = error
+
+
+def _end_first_stage(request: Request, layout: Layout, outputs: list[Any], runner: Runner) -> None:
+    """With boxes for the second model, the request has no outcome yet, and so is queued again: for that model."""
+    options = cast(DetectOptions, request.options)
+    boxes = cast(Boxes, runner.rows(layout, outputs))
+    first = first_stage(boxes, runner.builder, options, layout.then_classes)
+    if len(first.parents):
+        request.first = first
+        request.model = options.then
+        request.outputs = ()
+    else:
+        request.children = NO_CHILDREN
+        request.outcome = boxes
+
+
+def _end_second_stage(request: Request, layout: Layout, outputs: list[Any], runner: Runner) -> None:
+    first = request.first
+    assert first
+    rows = runner.crop_rows(layout, outputs)
+    request.children = Children(first.parents.tolist(), np.array(layout.windows), rows, first.truncated)
+    request.children_builder = runner.builder
+    request.builder = first.builder
+    request.outcome = first.boxes
 
 
 def is_fatal(error: Exception) -> bool:

@@ -225,6 +225,8 @@ class Executor:
 
 
 def _report(ended: list[Request]) -> None:
+    for request in ended:
+        request.image = None  # which frees its place on the device
     by_callback: dict[OnDone | None, list[Request]] = {}
     for on_done, group in groupby(ended, lambda request: request.on_done):
         by_callback.setdefault(on_done, []).extend(group)

@@ -50,11 +50,11 @@ class Labels:
             paths.append(path[::-1])
         return paths
 
-    def allowed(self, classes: Sequence[str | int] | None) -> np.ndarray | None:
-        """A bool for each class id, or None for all."""
+    def allowed(self, classes: Sequence[str | int] | None, option: str = "classes") -> np.ndarray | None:
+        """A bool for each class id, or None for all. `option` is their name in a refusal."""
         if classes is None:
             return self._shown
-        nodes = [node for wanted in dict.fromkeys(classes) for node in self._find(wanted)]
+        nodes = [node for wanted in dict.fromkeys(classes) for node in self._find(wanted, option)]
         allowed = np.isin(self._nodes, nodes if self._parents is None else _with_descendants(nodes, self._parents))
         return allowed if self._shown is None else allowed & self._shown
 
@@ -68,16 +68,16 @@ class Labels:
                 found.setdefault(name, []).append(node)
         return found
 
-    def _find(self, wanted: str | int) -> list[int]:
+    def _find(self, wanted: str | int, option: str) -> list[int]:
         """Text is a label before it is an id: a digit reader's labels are numbers."""
         if isinstance(wanted, str):
             if wanted in self._nodes_by_name:
                 return self._nodes_by_name[wanted]
             if not (wanted.isdecimal() and len(wanted) < 10):
                 hint = suggestion(wanted, self._nodes_by_name)
-                raise OptionError(f"classes: this model has no label {reprlib.repr(wanted)}.{hint}")
+                raise OptionError(f"{option}: this model has no label {reprlib.repr(wanted)}.{hint}")
         if not 0 <= int(wanted) < len(self.names):
-            raise OptionError(f"classes: this model's ids run from 0 to {len(self.names) - 1}, so not {wanted}")
+            raise OptionError(f"{option}: this model's ids run from 0 to {len(self.names) - 1}, so not {wanted}")
         return [int(self._nodes[int(wanted)])]
 
 

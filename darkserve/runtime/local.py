@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from darkserve.options import ModelKey
 from darkserve.results import Result
 from darkserve.runtime.batch import ModelLease
 from darkserve.runtime.executor import Executor
@@ -13,7 +14,7 @@ from darkserve.system import forking
 
 
 class LocalModel:
-    """A runner and its executor. Calls that overlap share batches."""
+    """A runner and its executor. Calls that overlap share batches, also those of a second model."""
 
     def __init__(self, runner: Runner) -> None:
         self._models = _Resident(runner)
@@ -42,14 +43,15 @@ class LocalModel:
 
 
 class _Resident:
-    """The scheduler's `Models`, for one model that is always on its device."""
+    """The scheduler's `Models`, for one model and any second ones. All are always on their devices."""
 
     def __init__(self, runner: Runner) -> None:
         self.concurrency = runner.engine.concurrency
         self._lease = ModelLease(runner, lambda: None)
 
-    def lease(self, name: str) -> ModelLease:
-        return self._lease
+    def lease(self, name: ModelKey) -> ModelLease:
+        """A second model is its own key."""
+        return ModelLease(name, self._lease.release) if name else self._lease
 
     def evict_idle(self) -> bool:
         return False

@@ -13,7 +13,7 @@ import numpy as np
 
 from darkserve.engines.engine import MAX_CANDIDATES, Boxes, Precision, Selection
 from darkserve.engines.nms import corners
-from darkserve.runtime.tiling import OVERLAP, Window
+from darkserve.runtime.tiling import OVERLAP
 
 _EDGE = 0.02  # a box that ends this share of a tile from a seam may go on beyond it
 _INSIDE = 0.7  # a box with this share of its area in a better one from another view is a part of it
@@ -22,7 +22,7 @@ _OUTWARDS = np.array([-1.0, 1.0])[:, None, None]
 
 
 @np.errstate(invalid="ignore", over="ignore")  # an untrained network's boxes can be infinite
-def merge(found: Sequence[Boxes], views: Sequence[Window], selection: Selection) -> Boxes:
+def merge(found: Sequence[Boxes], views: Sequence[Sequence[int]], selection: Selection) -> Boxes:
     """`found` has the boxes of each of `tiling.windows`."""
     relative, scores, class_ids = (np.concatenate([part[field] for part in found]) for field in range(3))
     best = np.argsort(-scores, kind="stable")[:MAX_CANDIDATES]

@@ -22,6 +22,11 @@ def letterboxed(image: Size, network: Size, rules: Preprocessing = DARKNET) -> P
     return _centred((width, height), network) if rules.placement == "centre" else Placement(width, height)
 
 
+def unscaled(image: Size, network: Size, repeat_edges: bool) -> Placement:
+    """An image that is no larger than the network, in its middle."""
+    return _centred(image, network)._replace(repeat_edges=repeat_edges)
+
+
 def _centred(size: Size, network: Size) -> Placement:
     return Placement(*size, (network[0] - size[0]) // 2, (network[1] - size[1]) // 2)
 

@@ -1,4 +1,4 @@
-"""One image on its way through a model."""
+"""One image on its way through a model, and perhaps through a second."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from typing import Any
 
 from darkserve.engines.engine import Jpeg, Pixels, SharedImage
 from darkserve.media.image import size_of
+from darkserve.options import ModelKey
 from darkserve.results import Result
-from darkserve.runtime.result_builder import ResultBuilder, Rows
+from darkserve.runtime.result_builder import Children, ResultBuilder, Rows, with_children
 from darkserve.runtime.runner import TaskOptions
+from darkserve.runtime.second_stage import FirstStage
 
 OnDone = Callable[[list[Any]], None]  # takes requests
 
@@ -24,8 +26,9 @@ class Request:
     options: TaskOptions
     warnings: tuple[str, ...] = ()  # from decoding
     path: str | PathLike[str] | None = None  # of its file, for an error's message
-    model: str = ""
+    model: ModelKey = ""  # it becomes `options.then` when the request goes on to that model
     alone: bool = False  # no other batch may run beside it
+    live: bool = False  # a camera's frame, which takes turns with other requests and does not queue behind them
     # Called once, when it has its outcome. Requests that share a callback and end together are given in one call.
     on_done: OnDone | None = None
     outcome: Rows | Exception | None = None
@@ -33,8 +36,11 @@ class Request:
     started: float = 0.0  # time.monotonic(), as its first batch began
     finished: float = 0.0
     cancelled: bool = False
-    outputs: Sequence[Any] = ()  # of the frames that have run, while tiles are left
-    image: SharedImage | None = None  # what its tiles are cut from, meanwhile
+    outputs: Sequence[Any] = ()  # of the frames that have run, while tiles or crops are left
+    image: SharedImage | None = None  # what those are cut from, meanwhile
+    first: FirstStage | None = None  # once it has gone on to a second model
+    children: Children | None = None  # that model's part of the outcome
+    children_builder: ResultBuilder | None = None  # of its version, if it ran
 
     @property
     def all_warnings(self) -> tuple[str, ...]:
@@ -51,6 +57,9 @@ def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
         rows = [request.outcome for request in same_version]
         sizes = [size_of(request.pixels) for request in same_version]
         built += builder.build(rows, sizes, [request.all_warnings for request in same_version])
+    for k, request in enumerate(answered):
+        if request.children:
+            built[k] = with_children(built[k], request.children, request.children_builder)
     if len(built) == len(requests):
         return built
     results = iter(built)

@@ -34,16 +34,18 @@ class RequestBuilder:
         self._runner = runner
         self._options = options
         self._bgr = bgr
+        second = options.then
+        self._channels = max(runner.channels, second.channels) if second else runner.channels
 
     def build(self, image: ImageSource | DevicePixels) -> Request:
         """Decodes on the caller's thread, or leaves a JPEG to the GPU."""
         warnings: list[str] = []
-        pixels = decode(image, self._runner.channels, bgr=self._bgr, engine=self._engine, warnings=warnings)
+        pixels = decode(image, self._channels, bgr=self._bgr, engine=self._engine, warnings=warnings)
         return Request(pixels, self._options, tuple(warnings), image if isinstance(image, _PATH) else None)
 
     async def build_async(self, image: ImageSource) -> Request:
         """Keeps the event loop free of reading files, decoding, and converting colours."""
-        if _is_array(image) and getattr(image, "shape", ())[2:] == (self._runner.channels,):
+        if _is_array(image) and getattr(image, "shape", ())[2:] == (self._channels,):
             return self.build(image)
         if isinstance(image, _BYTES):
             request = self.left_to_gpu(image)
@@ -84,7 +86,7 @@ class RequestBuilder:
 
     def left_to_gpu(self, image: Any) -> Request | None:
         """The request for a file, by its path or its bytes, if the GPU will decode it."""
-        if not (self._engine and self._runner.takes_jpeg()):
+        if not (self._engine and self._channels == 3 and self._runner.takes_jpeg()):
             return None
         path = image if isinstance(image, _PATH) else None
         jpeg = for_device(bytes(image) if path is None else _read_jpeg(path), MAX_PIXELS, path)

@@ -13,19 +13,31 @@ import numpy as np
 
 from darkserve.engines.boxes import path_probabilities
 from darkserve.engines.choose import FORKED, require_calibration
-from darkserve.engines.engine import Boxes, Crop, Engine, Frame, Pixels, Placement, Scores, Selection, SharedImage
+from darkserve.engines.engine import (
+    Boxes,
+    Crop,
+    Engine,
+    Frame,
+    Pixels,
+    Placement,
+    Scores,
+    Selection,
+    SharedImage,
+    decoded,
+)
 from darkserve.engines.host import outline
 from darkserve.errors import ChannelsError, DarkserveError, DeviceError, DeviceMemoryError, ModelError, WrongTaskError
 from darkserve.graph.graph import Graph
 from darkserve.graph.preprocessing import Preprocessing
-from darkserve.media.image import Size, size_of
-from darkserve.options import ClassifyOptions, DetectOptions
+from darkserve.media.image import Size, array_pixels, size_of
+from darkserve.options import ClassifyOptions, DetectOptions, check_second_model
 from darkserve.runtime import tiling
 from darkserve.runtime.labels import Labels
 from darkserve.runtime.merging import merge
-from darkserve.runtime.placement import centre_cropped, letterboxed, stretched
+from darkserve.runtime.placement import centre_cropped, letterboxed, stretched, unscaled
 from darkserve.runtime.result_builder import Ranking, ResultBuilder, Rows
 from darkserve.runtime.rwlock import ReadWriteLock
+from darkserve.runtime.second_stage import FirstStage, crop_windows
 from darkserve.system import forking
 
 log = logging.getLogger(__name__)
@@ -35,15 +47,18 @@ TaskOptions = DetectOptions | ClassifyOptions
 WeightsReader = Callable[[Graph, Path], tuple[Graph, str]]  # the graph with a file's weights, and their version
 
 DEFAULT_BATCH = 32
+_CLASSIFIER_DEFAULTS = ClassifyOptions()
+_CONVERSIONS = {(3, 1), (4, 1), (4, 3)}  # of channels: to grey from RGB, and to either from RGBA
 
 
 class Layout(NamedTuple):
     """How an image of one size runs with one set of options. Nothing in it can fail the batch that it joins."""
 
-    windows: list[tiling.Window]  # the whole image, then any tiles
+    windows: Sequence[Sequence[int]]  # as `tiling.Window`: the whole image and any tiles, or a second model's crops
     placements: list[Placement]  # one for each window
     selection: Selection = Selection()  # for a detector
     top: int = 0  # for a classifier
+    then_classes: np.ndarray | None = None  # a bool for each class id whose boxes go to a second model; None for all
 
     def frames(self, pixels: Pixels) -> list[Frame]:
         """One for each window."""
@@ -60,16 +75,8 @@ class Layout(NamedTuple):
         ]
 
 
-def _selection(labels: Labels, options: DetectOptions) -> Selection:
-    return Selection(
-        threshold=options.threshold,
-        nms=options.nms,
-        agnostic=options.agnostic,
-        best_class=options.best_class,
-        allowed=labels.allowed(options.classes),
-        max_detections=options.max_detections,
-        hier_thresh=options.hier_thresh,
-    )
+def _selection(labels: Labels, classes: Sequence[str | int] | None, **limits: Any) -> Selection:
+    return Selection(allowed=labels.allowed(classes), **limits)
 
 
 def _views(
@@ -101,7 +108,8 @@ class Runner:
         self._lock = ReadWriteLock()
         self._closed = False
         self._forked = False  # its GPU belongs to the parent process
-        self._selection = lru_cache(maxsize=64)(partial(_selection, self.labels))
+        self._selections = lru_cache(maxsize=64)(partial(_selection, self.labels))
+        self._then_classes = lru_cache(maxsize=64)(partial(self.labels.allowed, option="then_classes"))
         self._views = lru_cache(maxsize=64)(partial(_views, self.input_size, self.graph.preprocessing))
         forking.register(self)
 
@@ -152,7 +160,7 @@ class Runner:
         height, width, channels = shape
         size = (width, height)
         if channels != self.channels:
-            raise ChannelsError(f"{self.name} takes {self.channels} channels, and the image has {channels}")
+            self._check_channels(channels, converts=bool(options.then))
         if not isinstance(options, DetectOptions):
             self.require("classify")
             return Layout([tiling.Window(0, 0, *size)], [centre_cropped(size, self.input_size)], top=options.top)
@@ -160,13 +168,72 @@ class Runner:
         assert self.graph.detector
         letterbox = self.graph.detector.letterbox if options.letterbox is None else options.letterbox
         windows, placements = self._views(size, letterbox, options.tile)
-        return Layout(windows, placements, self._selection(options))
+        then_classes = self._then_classes(options.then_classes) if options.then else None
+        return Layout(windows, placements, self._selection(options, options.threshold), then_classes=then_classes)
+
+    def crop_layout(self, shape: tuple[int, ...], options: DetectOptions, first: FirstStage) -> Layout:
+        """As `layout`, for this model as the second one: a window on the image for each box that goes on."""
+        height, width, channels = shape
+        self._check_channels(channels, converts=True)
+        self.check_follows(first.builder.model, options, same=first.builder is self.builder)
+        windows = crop_windows(first, (width, height), self.input_size, options).tolist()
+        sizes = [(right - left, bottom - top) for left, top, right, bottom in windows]
+        detects = self.graph.detector is not None
+        if options.then_window:
+            placements = [unscaled(sizes[0], self.input_size, repeat_edges=not detects)] * len(sizes)
+        elif detects:
+            placements = [letterboxed(size, self.input_size, self.graph.preprocessing) for size in sizes]
+        else:
+            placements = [centre_cropped(size, self.input_size) for size in sizes]
+        if not detects:
+            return Layout(windows, placements, top=_CLASSIFIER_DEFAULTS.top)
+        threshold = self.defaults.threshold if options.then_threshold is None else options.then_threshold
+        return Layout(windows, placements, self._selection(self.defaults, threshold))
+
+    def check_options(self, options: DetectOptions) -> None:
+        """Refuses an unknown class before there is an image, and so only once."""
+        self.labels.allowed(options.classes)
+        self._then_classes(options.then_classes)
+
+    def check_follows(self, first: str, options: DetectOptions, same: bool) -> None:
+        """Refuses to be the second model of the one called `first`, if it cannot be. `same`: it is that one."""
+        self._check_open()
+        task = self.task
+        if task is None:
+            raise WrongTaskError(f"then: {self.name} neither detects nor classifies")
+        check_second_model(first, options, self.name, self.defaults if task == "detect" else _CLASSIFIER_DEFAULTS, same)
+
+    def _check_channels(self, channels: int, converts: bool) -> None:
+        """An image for two models is decoded for the one with more channels, and converted for the other."""
+        if channels != self.channels and not (converts and (channels, self.channels) in _CONVERSIONS):
+            raise ChannelsError(f"{self.name} takes {self.channels} channels, and the image has {channels}")
+
+    def _selection(self, options: DetectOptions, threshold: float) -> Selection:
+        """The cache does not hold the options, or it would keep their second model alive."""
+        return self._selections(
+            options.classes,
+            threshold=threshold,
+            nms=options.nms,
+            agnostic=options.agnostic,
+            best_class=options.best_class,
+            max_detections=options.max_detections,
+            hier_thresh=options.hier_thresh,
+        )
 
     def infer(self, frames: Sequence[Frame], layouts: Sequence[Layout]) -> Sequence[Boxes | Scores]:
         """The engine's output for each frame, given the layout that it comes from. Hold `in_use`."""
+        frames = [frame if frame.pixels.shape[2] == self.channels else self._converted(frame) for frame in frames]
         if self.graph.detector:
             return self.engine.detect(frames, [layout.selection for layout in layouts])
         return self.engine.classify(frames)
+
+    def _converted(self, frame: Frame) -> Frame:
+        pixels = frame.keep.on_host() if frame.keep else decoded(frame.pixels)
+        return Frame(array_pixels(pixels, self.channels, max_pixels=pixels.size, bgr=False), frame.placement)
+
+    def crop_rows(self, layout: Layout, outputs: Sequence[Any]) -> Sequence[Rows]:
+        """The answer for each window of a `crop_layout`."""
+        return outputs if self.graph.detector else [self._ranking(output, layout.top) for output in outputs]
 
     def rows(self, layout: Layout, outputs: Sequence[Any]) -> Rows:
         """One image's answer, from the outputs of all its frames."""

@@ -9,14 +9,18 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
-from typing import Protocol
+from typing import Literal, Protocol
 
 from darkserve.errors import DarkserveError
-from darkserve.options import DetectOptions
+from darkserve.options import ModelKey
 from darkserve.runtime.batch import Batch, ModelLease, is_fatal
 from darkserve.runtime.request import Request
 
-_QueueKey = tuple[str, bool]  # the model, and whether its requests are tiled
+_Kind = Literal["plain", "tiled", "first stage", "crops"]
+_QueueKey = tuple[ModelKey, _Kind, bool]  # the last is `Request.live`
+
+# Requests whose crops may wait for one model before their first model pauses. Each holds its image on the device.
+MOST_WAITING = 32
 
 
 class Models(Protocol):
@@ -26,7 +30,7 @@ class Models(Protocol):
     def concurrency(self) -> int:
         """How many batches may run at once."""
 
-    def lease(self, name: str) -> ModelLease | Future[ModelLease]:
+    def lease(self, name: ModelKey) -> ModelLease | Future[ModelLease]:
         """Never waits. A model that has to come to the device first gives a future."""
 
     def evict_idle(self) -> bool:
@@ -42,10 +46,11 @@ class _Queue(OrderedDict[Request, None]):
 
 
 class Scheduler:
-    """Each model has a first-come, first-served queue, and a second one for tiled requests.
+    """Each model has a first-come, first-served queue for each kind of request.
 
-    The queue that has waited longest for a turn gives the next batch. So a tiled request, which needs many turns,
-    holds up other requests for one batch at most.
+    The queue that has waited longest for a turn gives the next batch. So tiles or crops, which need many turns, hold up
+    other requests for one batch at most. No lease is held between a request's two stages, so its two models need not
+    be on the device together.
     """
 
     def __init__(self, models: Models, on_arrival: Callable[[], object]) -> None:
@@ -56,7 +61,7 @@ class Scheduler:
         self._last_turn: dict[_QueueKey, int] = {}
         self._turns = itertools.count()
         self._last_start = 0.0  # of a batch
-        self._arriving: dict[str, Future[ModelLease]] = {}
+        self._arriving: dict[ModelKey, Future[ModelLease]] = {}
         self._exclusive = False  # a request runs alone
         self.running = 0  # batches
         self.next_due = math.inf  # after `next_batch` gave None: when it will give one with no new request
@@ -92,6 +97,8 @@ class Scheduler:
         if self._exclusive or self.running >= self._models.concurrency:
             return None
         for key in sorted(self._queues, key=lambda key: self._last_turn.get(key, -1)):
+            if key[1] == "first stage" and self._must_pause(key):
+                continue
             alone = self._queues[key].head.alone
             if alone and self.running:
                 return None
@@ -104,24 +111,34 @@ class Scheduler:
                 return batch
         return None
 
+    def _must_pause(self, key: _QueueKey) -> bool:
+        """A model that is arriving comes with a lease. Only a batch ends that, and the second model may wait for it."""
+        head = self._queues[key].head
+        waiting = self._queues.get((head.options.then, "crops", head.live), ())
+        return len(waiting) >= MOST_WAITING and head.model not in self._arriving
+
     def finish(self, batch: Batch) -> list[Request]:
-        """Ends a batch, and gives its requests that have an outcome. The others go back to the head of their queue."""
+        """Ends a batch, and gives its requests that have an outcome.
+
+        The others go back to the head of their queue, or on to the end of their second model's.
+        """
         self._exclusive = False
         self.running -= 1
-        for request in reversed(batch.requests):
-            if request.outcome is None:
-                self._put_back(request)
+        unfinished = [request for request in batch.requests if request.outcome is None]
+        for request in unfinished:
+            self._queue_again(request)
+        for request in reversed(unfinished):
+            if request.outcome is None and request not in batch.went_on:
+                self._queues[_key_of(request)].move_to_end(request, last=False)
         if batch.lease:
             batch.lease.release()
         return [request for request in batch.requests if request.outcome is not None]
 
-    def _put_back(self, request: Request) -> None:
+    def _queue_again(self, request: Request) -> None:
         if request.cancelled:
             request.outcome = CancelledError()
-            return
-        queue = self._queue(_key_of(request), due=0)
-        queue[request] = None
-        queue.move_to_end(request, last=False)
+        else:
+            self._queue(_key_of(request), due=0)[request] = None
 
     def _queue(self, key: _QueueKey, due: float) -> _Queue:
         if key not in self._queues:
@@ -133,7 +150,7 @@ class Scheduler:
     def _release_unwanted(self) -> None:
         """Releases the models that have arrived after all their requests were cancelled."""
         for name, future in list(self._arriving.items()):
-            if future.done() and (name, False) not in self._queues and (name, True) not in self._queues:
+            if future.done() and not any(key[0] == name for key in self._queues):
                 del self._arriving[name]
                 lease = _lease_or_refusal(future)
                 if isinstance(lease, ModelLease):
@@ -159,7 +176,7 @@ class Scheduler:
             del self._queues[key]
         return batch
 
-    def _lease(self, name: str) -> ModelLease | DarkserveError | None:
+    def _lease(self, name: ModelKey) -> ModelLease | DarkserveError | None:
         """None while the model is on its way to the device."""
         if name not in self._arriving:
             lease = self._models.lease(name)
@@ -173,8 +190,14 @@ class Scheduler:
 
 
 def _key_of(request: Request) -> _QueueKey:
+    return request.model, _kind_of(request), request.live
+
+
+def _kind_of(request: Request) -> _Kind:
     options = request.options
-    return request.model, type(options) is DetectOptions and options.tile is not None
+    if options.then:
+        return "crops" if request.first else "first stage"
+    return "plain" if options.tile is None else "tiled"
 
 
 def _fill(lease: ModelLease, queue: _Queue) -> Batch:

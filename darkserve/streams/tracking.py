@@ -56,10 +56,19 @@ _SCORE: Final = 5
 _ROW: Final = 6
 
 
+class _TrackingOptions(DetectOptions):
+    asked_threshold: float
+
+    @property
+    def reported_threshold(self) -> float:
+        return self.asked_threshold
+
+
 def with_low_scores(options: DetectOptions) -> DetectOptions:
     """The options to detect with, for a `Tracker` of `options`. The one more row tells if its result is truncated."""
     threshold = min(options.threshold, LOW_SCORE)
-    return options.updated({"threshold": threshold, "max_detections": options.max_detections + 1})
+    lowered = options.updated({"threshold": threshold, "max_detections": options.max_detections + 1})
+    return _TrackingOptions.model_construct(**vars(lowered), asked_threshold=options.threshold)
 
 
 class _Track:
@@ -162,7 +171,7 @@ class Tracker:
         ids = self._associate(high, boxes[len(high) :], step)
 
         rows = [box[_ROW] for box in high]
-        truncated = passing > len(high) or (found.truncated and rows_passing == len(found))
+        truncated = passing > len(high) or (found.truncated and rows_passing == len(found)) or found.children_truncated
         track_ids = np.array([ids[row] for row in rows], np.int64)
         if len(rows) < len(found):
             found = found[np.array(rows, np.intp)]

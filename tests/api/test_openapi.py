@@ -71,7 +71,7 @@ def test_any_options_with_a_real_image_give_a_documented_reply(server):
     @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy(body=RED, media_type="application/octet-stream"))
     def post(case):
-        for name in "model", "classes", "tile":  # random text is refused before the rest is looked at
+        for name in "model", "classes", "tile", "then":  # random text is refused before the rest is looked at
             if len(statuses) % 4:
                 case.query.pop(name, None)
         reply = case.call()

@@ -133,7 +133,7 @@ def test_messages_survive_being_cut_anywhere(step):
     assert [(type(message), message) for message in got] == [(type(message), message) for message in others]
     assert repr(failed) == repr(answers[-1])
     for k, (answer, sent) in enumerate(zip(answered, results, strict=True)):
-        assert (type(answer.outcome), answer._replace(outcome=None)) == (type(sent), (k, None, 1.5, 2.5, ("odd",)))
+        assert (type(answer.outcome), answer._replace(outcome=None)) == (type(sent), Done(k, None, 1.5, 2.5, ("odd",)))
         for got_field, sent_field in zip(answer.outcome, sent, strict=True):
             np.testing.assert_array_equal(got_field, sent_field, strict=True)
 

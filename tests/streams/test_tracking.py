@@ -147,7 +147,8 @@ def test_tracking_only_adds_ids_to_what_the_options_give(detector_cfg, chosen):
     pixels = scene({(0, 0): "red", (1, 1): (0, 160, 0), (2, 2): (0, 0, 117), (3, 3): (0, 0, 116), (0, 3): (90, 0, 0)})
     options = DetectOptions(**chosen)
     with darkserve.load(detector_cfg, device="cpu") as model:
-        plain, wide = (model.detect(pixels, **vars(each)) for each in (options, with_low_scores(options)))
+        plain = model.detect(pixels, **vars(options))
+        wide = model.detect(pixels, **with_low_scores(options).model_dump(include=set(vars(options))))
     assert (len(wide) > len(plain)) == (options.threshold > 0.1)
     tracked = Tracker(options).update(wide, 0).to_dict()
     assert [row.pop("track_id") for row in tracked["detections"]] == list(range(1, len(plain) + 1))

@@ -14,7 +14,7 @@ from darkserve.engines.box_table import SCORES, box_counts
 from darkserve.engines.cuda import driver, staging
 from darkserve.engines.cuda.network import Network, Request, bucket
 from darkserve.engines.cuda.pre_post import Header, Purpose
-from darkserve.engines.cuda.resident import crop_on_device
+from darkserve.engines.cuda.resident import crop_on_device, keep_decoded
 from darkserve.engines.cuda.schedule import step_bytes, step_flops
 from darkserve.engines.cuda.staging import StagedBatch, Task
 from darkserve.engines.cuda.tuning import time_launches
@@ -132,7 +132,7 @@ class CudaEngine:
         return [each.values.reshape(shape) for each in found]
 
     def _task(self, frame: Frame, selection: Selection) -> Task:
-        pixels, placement = frame
+        pixels, placement, keep = frame
         if isinstance(pixels, Crop):
             pixels = crop_on_device(self.network.workspace, pixels)
         if isinstance(pixels, DevicePixels):
@@ -140,7 +140,7 @@ class CudaEngine:
                 return Task(pixels, pixels.shape, placement, selection)
             pixels = pixels.decode()
         if isinstance(pixels, Jpeg):
-            return Task(pixels, pixels.shape, placement, selection)
+            return Task(pixels, pixels.shape, placement, selection, keep)
         height = pixels.shape[0]
         rule = self.network.graph.preprocessing.resize
         rows = rows_read(height, placement.height, rule) if 2 * placement.height < height else None
@@ -149,7 +149,8 @@ class CudaEngine:
     def _on_host(self, task: Task) -> Task:
         """For a JPEG that the device cannot decode."""
         assert isinstance(task.source, Jpeg)
-        return self._task(Frame(task.source.decode(), task.placement), task.selection)
+        pixels = task.keep.on_host() if task.keep else task.source.decode()
+        return self._task(Frame(pixels, task.placement), task.selection)
 
     def _answer(self, work: _Work[Answer], tasks: list[Task]) -> list[Answer]:
         network = self.network
@@ -184,6 +185,8 @@ class CudaEngine:
             batch = [self._on_host(task) if k in undecoded else task for k, task in enumerate(batch)]
             staged = _run(network, work, network.dtype, slot, batch)
         results = staged.results()
+        if any(task.keep for task in batch):
+            keep_decoded(network.workspace, slot, staged, batch)
         if network.dtype is DType.FP32:
             return _finite(work, results)
         found = work.read(results, network.precision)

@@ -1,15 +1,18 @@
 """Images that stay on the device for as long as their request, so that its tiles and crops are cut there."""
 
 import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.driver import Buffer
-from darkserve.engines.cuda.transfer import Source, Transfer, device_bytes, pixel_bytes
+from darkserve.engines.cuda.staging import StagedBatch, Task, have_boxes
+from darkserve.engines.cuda.transfer import Place, Source, Transfer, device_bytes, pixel_bytes
 from darkserve.engines.cuda.uploads import upload_of
-from darkserve.engines.cuda.workspace import Workspace
+from darkserve.engines.cuda.workspace import Slot, Workspace
 from darkserve.engines.engine import Bitmap, Crop, DevicePixels, Jpeg, Pixels, SharedImage, decoded
 from darkserve.errors import DeviceMemoryError
 
@@ -25,6 +28,20 @@ def crop_on_device(workspace: Workspace, crop: Crop) -> DevicePixels | np.ndarra
     address = whole.address + crop.top * down + crop.left * across
     chroma = whole.chroma and whole.chroma._replace(left=crop.left, top=crop.top)
     return DevicePixels(whole.device, address, crop.shape, whole.strides, partial(_on_host, crop, whole), chroma)
+
+
+def keep_decoded(workspace: Workspace, slot: Slot, staged: StagedBatch, tasks: Sequence[Task]) -> None:
+    """After a batch: copies out of its slot the JPEGs that have boxes to crop, for as long as there is room."""
+    copies = []
+    with suppress(DeviceMemoryError), driver.our_errors():
+        for k in have_boxes(staged.results()):
+            jpeg, _, _, _, image = tasks[k]
+            if image and isinstance(jpeg, Jpeg):
+                copies.append((image, _copied(workspace, slot, jpeg, pixel_bytes(jpeg), *staged.decoded_at(k))))
+    if copies:
+        slot.stream.synchronize()
+    for image, pixels in copies:
+        image.pixels = pixels
 
 
 def _make_resident(workspace: Workspace, image: SharedImage) -> Pixels:
@@ -47,16 +64,19 @@ def _sent(workspace: Workspace, pixels: Pixels, source: Source) -> Pixels:
         return pixels
     try:
         with driver.our_errors(), workspace.slot() as slot:
-            memory = _Lease(workspace, pixel_bytes(source))
             transfer = Transfer(workspace, slot, [source])
-            driver.copy(memory.buffer.address, transfer.starts[0], pixel_bytes(source), slot.stream)
+            copy = _copied(workspace, slot, pixels, pixel_bytes(source), transfer.starts[0], transfer.places[0])
             slot.stream.synchronize()
-            if transfer.undecoded():
-                return pixels
+            return pixels if transfer.undecoded() else copy
     except DeviceMemoryError:
         return pixels
-    place = transfer.places[0]
-    corner = memory.buffer.address + place.address - transfer.starts[0]
+
+
+def _copied(workspace: Workspace, slot: Slot, pixels: Pixels, size: int, start: int, place: Place) -> DevicePixels:
+    """An image in a slot, in a buffer of its own. It is there once the slot's stream has run."""
+    memory = _Lease(workspace, size)
+    driver.copy(memory.buffer.address, start, size, slot.stream)
+    corner = memory.buffer.address + place.address - start
     return DevicePixels(workspace.gpu.index, corner, pixels.shape, place.strides, partial(_on_host, pixels, memory))
 
 

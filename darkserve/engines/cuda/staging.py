@@ -10,10 +10,10 @@ import numpy as np
 from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.arguments import Chroma, Job
 from darkserve.engines.cuda.pre_post import Header
-from darkserve.engines.cuda.transfer import Source, Transfer, aligned, device_bytes
+from darkserve.engines.cuda.transfer import Place, Source, Transfer, aligned, device_bytes
 from darkserve.engines.cuda.uploads import upload_of
 from darkserve.engines.cuda.workspace import Slot, Workspace
-from darkserve.engines.engine import MAX_CANDIDATES, Boxes, DevicePixels, Placement, Precision, Selection
+from darkserve.engines.engine import MAX_CANDIDATES, Boxes, DevicePixels, Placement, Precision, Selection, SharedImage
 from darkserve.errors import ImageTooLargeError
 
 SUMMARY_WORDS = 8  # overflowed, count, truncated, and padding
@@ -29,6 +29,7 @@ class Task(NamedTuple):
     shape: tuple[int, ...]
     placement: Placement
     selection: Selection
+    keep: SharedImage | None = None  # as in `Frame`, for a JPEG
 
 
 def staged_bytes(task: Task) -> int:
@@ -50,7 +51,7 @@ class StagedBatch:
         self.yuv = False
         sources: list[Source] = []
         masks: dict[Selection, np.ndarray] = {}
-        for k, (source, _, _, selection) in enumerate(tasks):
+        for k, (source, _, _, selection, _) in enumerate(tasks):
             if not isinstance(source, DevicePixels):
                 self._sent.append(k)
                 sources.append(source)
@@ -83,7 +84,7 @@ class StagedBatch:
         job = header.jobs
         summary = self._incoming.address
         last = None
-        for source, (height, width, _), placement, selection in tasks:
+        for source, (height, width, _), placement, selection, _ in tasks:
             if selection is not last:
                 last = selection
                 mask = masks.get(selection, 0)
@@ -110,6 +111,12 @@ class StagedBatch:
         """The tasks whose JPEGs the device has left to the host. Their results must not be used."""
         return [self._sent[k] for k in self._transfer.undecoded()] if self._transfer else []
 
+    def decoded_at(self, task: int) -> tuple[int, Place]:
+        """Where a task's JPEG lies in the slot: the address of its `pixel_bytes`, and its place."""
+        assert self._transfer
+        k = self._sent.index(task)
+        return self._transfer.starts[k], self._transfer.places[k]
+
     def results(self) -> np.ndarray:
         """A row of int32 for each image: its summary and what follows. It is good until the slot is used again."""
         return np.ndarray(self._shape, np.int32, self._incoming.host)
@@ -124,6 +131,11 @@ def _limits(chosen: Selection) -> tuple[float, ...]:
 def overflowed(results: np.ndarray) -> list[int]:
     """The images that did."""
     return results[:, 0].nonzero()[0].tolist()
+
+
+def have_boxes(results: np.ndarray) -> list[int]:
+    """The images that do."""
+    return results[:, 1].nonzero()[0].tolist()
 
 
 def read_floats(results: np.ndarray, count: int) -> np.ndarray:

@@ -26,6 +26,8 @@ SENT_BYTES = 32 << 20
 RESULT_BYTES = 2 << 20
 SMALL_BYTES = 16 << 10
 SPARE_BYTES = 8 << 20
+MOST_SPARE_BYTES = 1 << 30  # for the 1080p images of four batches that wait for a second model
+MOST_SPARE_SHARE = 32  # but no more than 1/32 of the card
 COPY_THREADS = min(6, usable_cores())  # one core copies at a fraction of the bus's speed; more were no quicker
 
 
@@ -76,8 +78,10 @@ class Slot:
 class Spares:
     """Device buffers that are kept for use again. The oldest go first."""
 
-    def __init__(self) -> None:
-        self._buffers: deque[Buffer] = deque(maxlen=SLOTS)
+    def __init__(self, limit: int) -> None:
+        """It keeps one for each slot, and more while all take no more than `limit` bytes."""
+        self._limit = limit
+        self._buffers: deque[Buffer] = deque()
 
     def take(self, size: int) -> Buffer:
         with suppress(IndexError):
@@ -91,6 +95,9 @@ class Spares:
     def give_back(self, buffer: Buffer) -> None:
         """It takes no lock, since the garbage collector may call it."""
         self._buffers.append(buffer)
+        with suppress(IndexError):
+            while len(self._buffers) > SLOTS and sum(each.size for each in self._buffers.copy()) > self._limit:
+                self._buffers.popleft()
 
     def clear(self) -> None:
         self._buffers.clear()
@@ -104,7 +111,6 @@ class Workspace:
         self.stream = driver.new_stream()
         self.tuner = Tuner(gpu)
         self.copiers = ThreadPoolExecutor(COPY_THREADS, "darkserve-copy")
-        self.spares = Spares()
         self.generation = 0  # counts the moves; a graph built before the last one is stale
         self.arena_bytes = self.images = 0
         self._memory: Buffer | None = None
@@ -112,6 +118,7 @@ class Workspace:
         self._needs: WeakKeyDictionary[object, tuple[int, int]] = WeakKeyDictionary()
         self._filled_for = 0  # the largest batch
         self.staging_limit = max(STAGING_BYTES, min(MOST_STAGING_BYTES, gpu.memory_bytes // MOST_STAGING_SHARE))
+        self.spares = Spares(min(MOST_SPARE_BYTES, gpu.memory_bytes // MOST_SPARE_SHARE))
         each = round_up(SplitScratch.size(gpu.properties), 256)
         self._split_memory = Buffer(2 * each)
         self.split_scratch = tuple(

@@ -100,6 +100,9 @@ class ModelOnDisk:
             if tries == 1:
                 raise ModelError(f"The files of {self.name} keep changing while they are read")
             return self._read(tries - 1)  # what was read may be half old and half new
+        second = model.defaults.then
+        if second and os.path.exists(second):  # noqa: PTH110 (Path.exists raises for some faults)
+            model = replace(model, defaults=model.defaults.updated({"then": model_name(Path(second))}))
         self._files = files
         self._wanted += model.paths
         known = {path for path, *_ in before}

@@ -18,6 +18,7 @@ from darkserve.serve.ipc.messages import Cancel, Done, Message, Submit, Unpacker
 from darkserve.serve.metrics import Metrics
 
 _RECEIVE_BYTES = 1 << 16
+_Builders = tuple[ResultBuilder | None, ResultBuilder | None]  # of a request's first and second model
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -81,23 +82,28 @@ class Peer:
         return checked_jpeg(self._arena.array(message.offset, (length,)), orientation)
 
     def reply(self, requests: list[PeerRequest]) -> None:
-        """Sends the outcomes of one batch, after the builder for their rows if the worker lacks it."""
-        answers = []
-        builder = None
+        """Sends the outcomes of one batch. A second model's batch may end requests of several first ones."""
+        by_builders: dict[_Builders, list[Done]] = {}
         for request in requests:
             del self._unanswered[request.id]
             outcome = request.outcome
+            builders: _Builders = (request.builder, request.children_builder)
             if isinstance(outcome, Exception):
                 outcome = self._refusal(request, outcome)
-            else:
-                builder = request.builder
+                builders = (None, None)
             assert outcome is not None
-            answers.append(Done(request.id, outcome, request.started, request.finished, request.all_warnings))
-        packed = pack(answers)
+            done = Done(request.id, outcome, request.started, request.finished, request.all_warnings, request.children)
+            by_builders.setdefault(builders, []).append(done)
+        for builders, answers in by_builders.items():
+            self._send_answers(pack(answers), builders)
+
+    def _send_answers(self, packed: bytes, builders: _Builders) -> None:
+        """After the builders for their rows, if the worker lacks those."""
         with self._sending:
-            if builder and self._builders.get(builder.model) is not builder:
-                self._builders[builder.model] = builder
-                packed = pack(builder) + packed
+            for builder in builders:
+                if builder and self._builders.get(builder.model) is not builder:
+                    self._builders[builder.model] = builder
+                    packed = pack(builder) + packed
             self._write(packed)
 
     def _refusal(self, request: Request, error: Exception) -> Exception:

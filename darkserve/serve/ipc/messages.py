@@ -4,13 +4,13 @@ import pickle
 import struct
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
 from darkserve.engines.engine import Boxes
 from darkserve.options import ClassifyOptions, DetectOptions
-from darkserve.runtime.result_builder import Ranking, ResultBuilder, Rows
+from darkserve.runtime.result_builder import Children, Ranking, ResultBuilder, Rows
 
 State = Literal["loading", "ready", "shadow", "disk", "failed", "removed"]
 
@@ -34,13 +34,14 @@ class Cancel(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The answer to a `Submit`. Its rows belong to the last `ResultBuilder` that was sent for its model."""
+    """The answer to a `Submit`. Its rows belong to the last `ResultBuilder` that was sent for their model."""
 
     id: int
     outcome: Rows | Exception
     started: float = 0.0  # time.monotonic(), which all processes share
     finished: float = 0.0
     warnings: tuple[str, ...] = ()  # about a JPEG that the engine has decoded
+    children: Children | None = None
 
 
 class Version(NamedTuple):
@@ -96,18 +97,24 @@ _unpack_options = lru_cache(64)(pickle.loads)
 
 def _plain(message: Message) -> object:
     if isinstance(message, list):
-        return [(number, _plain_rows(outcome), *rest) for number, outcome, *rest in message]
+        return [
+            (number, _plain_rows(outcome), *rest, _plain_children(children))
+            for number, outcome, *rest, children in message
+        ]
     if not isinstance(message, Submit):
         return message
     number, model, offset, shape, options, alone, jpeg = message
-    if type(options) is DetectOptions and options.classes:  # of any size, so they must not stay in the caches
-        return message
+    if type(options) is DetectOptions and (options.classes or options.then_classes):
+        return message  # those are of any size, so they must not stay in the caches
     return number, model, offset, shape, _pack_options(options), alone, jpeg
 
 
 def _restored(message: Any) -> Message:
     if isinstance(message, list):
-        return [Done(number, _restored_rows(outcome), *rest) for number, outcome, *rest in message]
+        return [
+            Done(number, _restored_rows(outcome), started, finished, warnings, _restored_children(children))
+            for number, outcome, started, finished, warnings, children in message
+        ]
     if type(message) is not tuple:
         return message
     number, model, offset, shape, options, alone, jpeg = message
@@ -122,6 +129,19 @@ def _plain_rows(rows: Rows | Exception) -> object:
     if isinstance(rows, Ranking):
         return None, scores, class_ids, False, rows.precision
     return np.asarray(rows.boxes, np.float32).tobytes(), scores, class_ids, bool(rows.truncated), rows.precision
+
+
+def _plain_children(children: Children | None) -> object:
+    if children is None:
+        return None
+    return children.parents, children.windows.tolist(), list(map(_plain_rows, children.rows)), children.truncated
+
+
+def _restored_children(plain: Any) -> Children | None:
+    if plain is None:
+        return None
+    parents, windows, rows, truncated = plain
+    return Children(parents, np.array(windows), cast(list[Rows], list(map(_restored_rows, rows))), truncated)
 
 
 def _restored_rows(plain: Any) -> Rows | Exception:

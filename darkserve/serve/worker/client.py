@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from darkserve.results import Result
-from darkserve.runtime.result_builder import ResultBuilder
+from darkserve.results import Detections, Result
+from darkserve.runtime.result_builder import ResultBuilder, with_children
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc import messages
 from darkserve.serve.ipc.messages import Cancel, Done, EngineStatus, ModelStatus, Submit
@@ -152,4 +152,7 @@ class EngineClient(asyncio.Protocol):
         warnings = [pending.warnings + done.warnings for pending, done, _ in answered]
         results = builder.build(rows, sizes, warnings)
         for pending, done, result in zip(waiting, dones, results, strict=True):
+            if done.children:
+                assert isinstance(result, Detections)
+                result = with_children(result, done.children, self._builders.get(pending.request.options.then or ""))
             pending.answer.set_result(Answer(result, done.started, done.finished))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from prometheus_client.core import GaugeMetricFamily
 
 from darkserve.errors import OptionError
-from darkserve.options import suggestion
+from darkserve.options import DetectOptions, check_second_model, suggestion
 from darkserve.serve.errors import NotReadyError, UnknownModelError
 from darkserve.serve.ipc.messages import ModelStatus, Version
 from darkserve.serve.ipc.state import SharedState
@@ -101,11 +101,22 @@ class Engines:
         hint = suggestion(name, self.models) or f" This server has {known}"
         raise UnknownModelError(f"There is no model {reprlib.repr(name)}.{hint}")
 
-    def least_busy(self, name: str) -> EngineClient:
+    def find_second(self, first: str, options: DetectOptions) -> Version:
+        """The model that `then` names, if it can follow the first."""
+        try:
+            model, version = self.find(options.then)
+        except UnknownModelError as error:
+            raise UnknownModelError(f"then: {error}") from None
+        check_second_model(first, options, model.name, version.defaults, same=model.name == first)
+        return version
+
+    def least_busy(self, name: str, second: str | None = None) -> EngineClient:
         engines = [engine for engine in self._serving.get(name, ()) if not engine.heartbeat.hung]
         if not engines:
             self._check_any_ready()
             raise NotReadyError(f"{name} is not loaded just now")
+        if second:  # while both are reloaded, no engine may have the commoner version of each
+            engines = [engine for engine in engines if engine in self._serving.get(second, ())] or engines
         return min(engines, key=_load)
 
     def gauges(self) -> list[GaugeMetricFamily]:

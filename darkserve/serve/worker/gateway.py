@@ -40,19 +40,26 @@ class Gateway:
     async def infer(
         self, name: str, version: Version, image: bytes, options: DetectOptions | ClassifyOptions, lease: RequestLease
     ) -> Reply:
+        channels = version.input[0]
+        versions = version.id
+        if options.then:
+            assert isinstance(options, DetectOptions)
+            second = self._engines.find_second(name, options)
+            channels = max(channels, second.input[0])
+            versions += second.id
         quarantine = self._quarantine
-        fingerprint = partial(quarantine.fingerprint, image, (name, version.id, options))
+        fingerprint = partial(quarantine.fingerprint, image, (name, versions, options))
         last_crash = quarantine.record(fingerprint()) if quarantine else Progress.WAITING
         if last_crash == Progress.ALONE:
             raise QuarantinedError("This request has made the engine fail twice, so it is not tried again")
 
         begun = time.monotonic()
         warnings: list[str] = []
-        pixels, jpeg = await self._store_image(image, version, lease, warnings)
+        pixels, jpeg = await self._store_image(image, version, channels, lease, warnings)
         decoded = time.monotonic()
         alone = last_crash == Progress.IN_BATCH
         request = Submit(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
-        engine = self._engines.least_busy(name)
+        engine = self._engines.least_busy(name, options.then)
         result, started, finished = await engine.infer(request, tuple(warnings), lease, fingerprint)
 
         if last_crash:
@@ -68,13 +75,14 @@ class Gateway:
         self,
         image: bytes,
         version: Version,
+        channels: int,
         lease: RequestLease,
         warnings: list[str],
     ) -> tuple[Pixels, tuple[int, int] | None]:
         """Puts the pixels in the lease's block or, for a GPU that will decode it, the file."""
-        jpeg = for_device(image, self._max_pixels) if version.takes_jpeg else None
+        jpeg = for_device(image, self._max_pixels) if version.takes_jpeg and channels == 3 else None
         if jpeg and not (math.prod(size_of(jpeg)) <= version.host_jpeg_pixels and lease.queue_depth > DEFAULT_BATCH):
             lease.block(jpeg.data.shape)[...] = jpeg.data
             return jpeg, (len(image), jpeg.orientation)
-        pixels = await lease.run_in(self._threads, lease.decode, image, version.input[0], warnings)
+        pixels = await lease.run_in(self._threads, lease.decode, image, channels, warnings)
         return pixels, None
