@@ -23,6 +23,7 @@ from darkserve.media.image import (
     header_size,
     image_pixels,
     orientation_of,
+    pixels_for_gpu,
     unread_jpeg,
 )
 from darkserve.media.jpeg import device_segments, plain_jpeg_size
@@ -32,6 +33,7 @@ from darkserve.redaction import redact_address
 
 log = logging.getLogger(__name__)
 
+_START_OF_JPEG = b"\xff\xd8"
 _READ_WHOLE_BYTES = 32 << 20  # of a larger file, the header is checked before the rest is read
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
@@ -100,11 +102,19 @@ def decode(
     if isinstance(source, Image.Image):
         return _decode_pil(source, channels, max_pixels, engine, warn)
     data = bytes(source) if isinstance(source, _Bytes) else read_file(source)
-    return _left_to(engine, data, channels, max_pixels) or _decode_bytes(data, channels, max_pixels, warn, allocate)
+    pixels = _for_engine(engine, data, channels, max_pixels, warn)
+    return _decode_bytes(data, channels, max_pixels, warn, allocate) if pixels is None else pixels
 
 
-def _left_to(engine: Engine | None, data: bytes, channels: int, max_pixels: int, path: object = None) -> Jpeg | None:
-    return for_device(data, max_pixels, path) if channels == 3 and engine and engine.decodes_jpeg() else None
+def _for_engine(
+    engine: Engine | None, data: bytes, channels: int, max_pixels: int, warn: Warn, path: object = None
+) -> Pixels | None:
+    """The file's pixels in a form that only a GPU's engine gains by. None if there is no such form."""
+    if not engine or channels != 3:
+        return None
+    if data.startswith(_START_OF_JPEG):
+        return for_device(data, max_pixels, path) if engine.decodes_jpeg() else None
+    return None if engine.gpu_index is None else pixels_for_gpu(io.BytesIO(data), max_pixels, warn)
 
 
 def _warn(source: object, warnings: list[str] | None, text: str) -> None:
@@ -155,7 +165,8 @@ def _decode_path(
                 return image_pixels(io.BufferedReader(file), channels, max_pixels, warn)
             data = file.read(size)
             data += file.readall() if len(data) < size else b""
-        return _left_to(engine, data, channels, max_pixels, path) or _decode_bytes(data, channels, max_pixels, warn)
+        pixels = _for_engine(engine, data, channels, max_pixels, warn, path)
+        return _decode_bytes(data, channels, max_pixels, warn) if pixels is None else pixels
     except (OSError, ValueError) as error:
         if looks_like_address(str(path)):  # the cause would show its password
             raise ImageError(f"{redact_address(str(path))}: this is no file. A camera needs model.stream") from None

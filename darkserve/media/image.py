@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -16,6 +16,7 @@ from darkserve.media.jpeg_scans import decode_whole, has_more_frames
 from darkserve.media.zero_fill import is_zero_filled
 
 Size = tuple[int, int]  # width, height
+T = TypeVar("T")
 Warn = Callable[[str], object]  # takes each warning about an image
 
 SUFFIXES = frozenset(
@@ -91,6 +92,26 @@ def check_size(size: Size, max_pixels: int) -> None:
 
 
 def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int, warn: Warn) -> np.ndarray:
+    return _read_image(source, channels, max_pixels, warn, _as_array)
+
+
+def pixels_for_gpu(file: BinaryIO, max_pixels: int, warn: Warn) -> np.ndarray | Bitmap:
+    """A file's RGB pixels, left in Pillow's memory. Making an array holds the GIL for an eighth of a PNG's decoding."""
+
+    def extract(image: Image.Image) -> np.ndarray | Bitmap:
+        bitmap = None if image.format == "TIFF" else as_bitmap(image)  # looking for a second page turns to it
+        return bitmap or _as_array(image)
+
+    return _read_image(file, 3, max_pixels, warn, extract)
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
+
+
+def _read_image(
+    source: BinaryIO | Image.Image, channels: int, max_pixels: int, warn: Warn, extract: Callable[[Image.Image], T]
+) -> np.ndarray | T:
     image = source if isinstance(source, Image.Image) else _open(source, max_pixels)
     check_size(image.size, max_pixels)
     try:
@@ -99,17 +120,17 @@ def image_pixels(source: BinaryIO | Image.Image, channels: int, max_pixels: int,
             raise ImageError("The image is cut off or damaged: a part of its data is zeros")
         data = unread_jpeg(image)
         if data:
-            pixels = decode_whole(data, max_pixels)
+            whole = decode_whole(data, max_pixels)
             if image is not source and has_more_frames(data):
                 warn(_FIRST_ONLY)
             if channels == 3 and _turn_upright(image) is None:
-                return pixels
-            loaded, warning = Image.fromarray(pixels), None
+                return whole
+            loaded, warning = Image.fromarray(whole), None
         else:
             loaded, warning = eight_bits(image, file if image is not source else None)
         turn = _turn_upright(image)
         loaded = _converted(loaded, channels, zero_alpha_is_padding=image.format == "BMP")
-        pixels = np.atleast_3d(np.asarray(loaded if turn is None else loaded.transpose(turn)))
+        pixels = extract(loaded if turn is None else loaded.transpose(turn))
     except (DarkserveError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise a dozen types

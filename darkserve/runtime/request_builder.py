@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from darkserve.engines.engine import DevicePixels, Engine
+from darkserve.engines.engine import Bitmap, DevicePixels, Engine
 from darkserve.media import MAX_PIXELS
 from darkserve.media.decode import ImageSource, decode, for_device, read_file
 from darkserve.runtime.request import Request
@@ -73,7 +73,7 @@ class RequestBuilder:
                 file = getattr(image, "fp", None)  # None once it is decoded
                 undecoded = file is not None and stay_open and id(file) not in open_files
                 open_files.add(id(file))
-                request = None if undecoded else self.build(image)
+                request = None if undecoded else self._build_from_pil(image, stay_open)
             else:
                 image = image if isinstance(image, _PATH) else _as_bytes(image)
                 request = self.left_to_gpu(image)
@@ -83,6 +83,12 @@ class RequestBuilder:
         for place, request in zip(slow, side_by_side(list(slow.values())), strict=True):
             requests[place] = request
         return requests
+
+    def _build_from_pil(self, image: Image.Image, stays_open: bool) -> Request:
+        request = self.build(image)
+        if isinstance(request.pixels, Bitmap) and not stays_open:  # a bitmap is read only when its batch runs
+            return self.build(image.copy())
+        return request
 
     def left_to_gpu(self, image: Any) -> Request | None:
         """The request for a file, by its path or its bytes, if the GPU will decode it."""

@@ -19,6 +19,7 @@ from darkserve.media.decode import decode, for_device
 from tests import networks
 from tests.cuda.jpegs import photo
 from tests.graph.cases import Net
+from tests.networks import scene
 
 WIDTH, HEIGHT = 24, 16
 RGBA = np.random.default_rng(0).integers(0, 256, (150, 70, 4), np.uint8)
@@ -86,6 +87,31 @@ def test_pil_images_need_no_conversion(engine):
     given = [decode(image, 3, engine=engine) for image in images]
     assert [*map(type, given)] == [Bitmap, Jpeg, np.ndarray, np.ndarray, np.ndarray]
     assert_reads(engine, given, [*map(decode, images)])
+
+
+def test_other_files_are_read_where_pillow_decodes_them(engine):
+    def saved(pixels, kind, **options):
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, kind, **options)
+        return file.getvalue()
+
+    more = {"save_all": True, "append_images": [Image.fromarray(~RGB)]}
+    files = [saved(RGB, "PNG"), saved(RGBA, "PNG"), saved(RGB, "BMP"), saved(RGB, "PNG", **more)]
+    files += [saved(RGB, "WEBP", lossless=True, **more), saved(RGB, "GIF", **more), saved(RGB, "TIFF", **more)]
+    given = [decode(file, 3, engine=engine) for file in files]
+    assert [*map(type, given)] == [Bitmap] * 6 + [np.ndarray]
+    assert_reads(engine, given, [*map(decode, files)])
+
+
+def test_a_generator_may_draw_on_the_pil_image_that_it_gave(either_card, detector_cfg):
+    def redrawn():
+        image = Image.fromarray(scene())
+        for colour in "red", "green", "blue":
+            image.paste(Image.fromarray(scene({(0, 0): colour})))
+            yield image
+
+    model = darkserve.load(detector_cfg, device="cuda")
+    assert [found.labels for found in model.detect_batch(redrawn())] == [["red"], ["green"], ["blue"]]
 
 
 @pytest.mark.parametrize("kind", ["array", "BGR", "PIL", "JPEG", "turned JPEG"])
