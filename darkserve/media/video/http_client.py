@@ -24,10 +24,15 @@ from darkserve.system.version import VERSION
 NETWORK_ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError)  # those of `requests` are OSErrors
 _MOST_REDIRECTIONS = 8
 
-# urllib3's log has each request's whole address, so it is muted in the threads that talk to cameras.
-_is_for_camera = ContextVar("is_for_camera", default=False)
+# urllib3's log has each request's whole address, so it is muted in the threads that talk to cameras and webhooks.
+_is_muted = ContextVar("is_muted", default=False)
 for _name in "urllib3.connection", "urllib3.connectionpool":
-    logging.getLogger(_name).addFilter(lambda _: not _is_for_camera.get())
+    logging.getLogger(_name).addFilter(lambda _: not _is_muted.get())
+
+
+def mute_request_log() -> None:
+    """For the calling thread."""
+    _is_muted.set(True)
 
 
 class HttpClient:
@@ -66,7 +71,7 @@ class HttpClient:
 
     def _send(self, url: str, headers: dict[str, str] | None) -> requests.Response:
         """Follows redirections itself, since `requests` would answer another host's digest challenge."""
-        _is_for_camera.set(True)
+        mute_request_log()
         for _ in range(_MOST_REDIRECTIONS):
             login = self._login if self._may_log_in(url) else None
             reply = self._session.get(
@@ -111,10 +116,15 @@ class _TlsAdapter(HTTPAdapter):
         return host, {**pool, "ssl_context": self._context}
 
 
-def network_fault(error: BaseException) -> ImageError:
-    """The first cause of one of NETWORK_ERRORS. The texts of the later ones hold the address's path."""
+def first_cause(error: BaseException) -> BaseException:
     while cause := (error.__cause__ or error.__context__):
         error = cause
+    return error
+
+
+def network_fault(error: BaseException) -> ImageError:
+    """The first cause of one of NETWORK_ERRORS. The texts of the later ones hold the address's path."""
+    error = first_cause(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return tls.untrusted(error)
     if isinstance(error, ssl.SSLError):

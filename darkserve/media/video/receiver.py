@@ -148,6 +148,7 @@ class Receiver:
             if session is not self._session or self._closed.is_set():  # the frame outlived its connection
                 return
             self._status.state = "live"
+            self._status.connections += 1
             self._status.error = None
             self._pause = FIRST_PAUSE_SECONDS
             was_reported = self._reported is not None

@@ -13,6 +13,7 @@ class SourceStatus:
     decoder: Literal["cpu", "gpu"] = "cpu"
     frames: int = 0  # that have run
     dropped: int = 0  # for lack of time, or by the limit on the rate
+    connections: int = 0  # that have given a frame
     error: str | None = None
     refused: bool = False  # a stream's last fault is one that waiting does not mend
     has_given_a_frame: bool = False
