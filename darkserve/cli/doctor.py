@@ -49,6 +49,13 @@ def _gpu(device: str) -> list[Line]:
     return [Line("ok" if ok else "FAIL", subject, detail, "" if ok else cure) for subject, ok, detail, cure in findings]
 
 
+def _gpu_decoding() -> Line:
+    from darkserve.media.video.gpu_decoding import diagnose
+
+    subject, ok, detail, cure = diagnose()
+    return Line("ok", subject, detail) if ok else Line("note", subject, f"{detail}, so the CPU decodes video", cure)
+
+
 def _cache() -> Line:
     folder = cache_folder()
     try:
@@ -125,7 +132,8 @@ def _convolution(device: str, precision: Precision) -> Line:
 def _examine(device: str) -> Iterator[Line]:
     yield Line("ok", "darkserve", f"{VERSION}, Python {platform.python_version()}, {usable_cores()} cores")
     yield _cache()
-    yield _extra("video", "av", "video", _through_video)
+    video = _extra("video", "av", "video", _through_video)
+    yield video
     yield _extra("heif", "pillow_heif", "HEIF photos", _through_heif)
     yield _convolution("reference" if device == "reference" else "cpu", "fp32")
     if device in ("cpu", "reference"):
@@ -134,6 +142,8 @@ def _examine(device: str) -> Iterator[Line]:
     yield from findings
     if all(line.verdict == "ok" for line in findings):
         yield from (_convolution("cuda" if device == "auto" else device, precision) for precision in ("fp32", "fp16"))
+        if video.verdict == "ok":
+            yield _gpu_decoding()
 
 
 def doctor(device: flags.Device = "auto") -> None:

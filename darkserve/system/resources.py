@@ -12,6 +12,7 @@ if sys.platform != "win32":
     import resource
 
 PROC = Path("/proc/self")
+MEMINFO = Path("/proc/meminfo")
 
 
 def usable_cores() -> int:
@@ -39,6 +40,12 @@ def usable_memory() -> int:
     for folder in _cgroups("memory"):
         limits += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
     return min(limits)
+
+
+def available_memory() -> int:
+    """The bytes of RAM that are unused, or hold files that Linux would drop. It is 0 on other systems."""
+    found = re.search(r"^MemAvailable: +(\d+) kB", _text(MEMINFO), re.MULTILINE)
+    return int(found[1]) << 10 if found else 0
 
 
 def limit_blas_threads() -> None:

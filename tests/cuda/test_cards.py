@@ -66,7 +66,7 @@ def test_int8_is_given_its_filters_and_scales(kind, mock_card, no_fallback):
     [
         (*PASCAL, "fp32"),
         *((f"NVIDIA GeForce {name}", 75, "fp32") for name in ("GTX 1650", "GTX 1660 SUPER", "MX450", "MX550")),
-        *((f"NVIDIA {name}", 75, "fp32") for name in ("T400 4GB", "T600", "T1000 8GB")),
+        *((f"NVIDIA {name}", 75, "fp32") for name in ("T400 4GB", "T400E", "T600", "T1000 8GB")),
         *((name, 75, "fp16") for name in ("Tesla T4", "NVIDIA T4G", "NVIDIA GeForce RTX 2060", "Quadro RTX 4000")),
     ],
 )

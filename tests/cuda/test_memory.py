@@ -4,12 +4,13 @@ import logging
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import darkserve
-from darkserve.engines.cuda import open_engine
+from darkserve.engines.cuda import diagnose, open_engine
 from darkserve.engines.engine import Frame, Placement, Selection
 from darkserve.errors import DeviceMemoryError
 from darkserve.formats.darknet.network import read_network
@@ -21,6 +22,7 @@ from darkserve.graph.int8 import calibrated_by_peaks
 from darkserve.media.decode import for_device
 from darkserve.options import DetectOptions
 from darkserve.quantization.ranges import int8_levels
+from darkserve.system import resources
 from tests import networks
 from tests.cuda.mock.card import GIB, MIB
 from tests.graph import cases
@@ -246,15 +248,37 @@ def test_new_weights_that_do_not_fit_leave_the_old(mock_card, detector_cfg, tmp_
     assert detect(runner, [networks.scene()]) == [["blue"]]
 
 
-def test_a_jetson_may_take_more_than_is_free(mock_card, detector_cfg):
-    card = mock_card("Orin", 87, integrated=True, pages=True)
-    card.taken = card.free - MIB  # by the file cache
+@pytest.fixture
+def jetson(mock_card, monkeypatch):
+    """The file cache has filled its 8 GB, and gives way to the GPU's first 4 GB."""
+
+    def plug(**fields):
+        card = mock_card("Orin", 87, memory=8 * GIB, taken=8 * GIB - MIB, integrated=True, pages=True, **fields)
+        text = "MemFree:            1024 kB\nMemAvailable:    {} kB\n"
+        meminfo = SimpleNamespace(read_bytes=lambda: text.format(max(0, 4 * GIB - card.used) >> 10).encode())
+        monkeypatch.setattr(resources, "MEMINFO", meminfo)
+        return card
+
+    return plug
+
+
+def test_an_integrated_gpu_counts_the_file_cache_as_free(jetson, detector_cfg):
+    jetson()
+    assert diagnose()[-1][:3] == ("Free memory", True, "4096 of 8192 MiB")
     assert detect(open_runner(detector_cfg, device="cuda"), [networks.scene()]) == [["red"]]
 
 
 @pytest.fixture(scope="module")
 def yolov4():
     return read_network(CFG / "yolov4.cfg", None).graph
+
+
+def test_the_batch_of_an_integrated_gpu_leaves_memory_for_the_host(yolov4, jetson):
+    card = jetson(computes=False, tunes=False)
+    runner = runner_of_graph(yolov4, "yolov4", device="cuda")
+    runner.warm()
+    assert 1 < runner.max_batch < 32
+    assert 2 * GIB < card.used <= 3 * GIB
 
 
 @pytest.mark.parametrize("pages", [False, True])

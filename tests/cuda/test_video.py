@@ -1,5 +1,6 @@
 """Video that is decoded on the GPU gives the pixels and the boxes that the CPU's decoder gives."""
 
+import ctypes
 import logging
 import pickle
 import platform
@@ -29,6 +30,7 @@ from darkserve.media.video.files import read_frames
 from darkserve.media.video.status import SourceStatus
 from darkserve.streams.frame_stream import MOST_ON_DEVICE
 from darkserve.streams.sharding import pipeline as sharding
+from darkserve.system import resources
 from tests.cameras.streams import http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve as command
 from tests.cli.running import json_lines, on_cpu, refusal
@@ -58,6 +60,8 @@ def card(either_card, monkeypatch, caplog):
     if either_card:
         either_card.tunes = False
         monkeypatch.setattr(gpu_decoding, "_create", partial(nvdec.Decoder, either_card))
+        monkeypatch.setattr(gpu_decoding, "CDLL", lambda name: None)
+        monkeypatch.setattr(av.codec.hwaccel, "hwdevices_available", lambda: ["cuda"])
     return either_card
 
 
@@ -449,6 +453,32 @@ def test_the_number_of_processes(
     card.taken = card.free - (free_gigabytes << 30)
     inputs = Inputs([str(video)] * videos + ["absent.mp4", "-"], ["rtsp://camera"] * streams)
     assert sharding.shard_count(model._runner, inputs, track) == expected
+
+
+@mock_only
+@pytest.mark.parametrize(("missing", "named"), [("library", "libnvcuvid-absent.so.1 is missing"), ("build", "PyAV 19")])
+def test_missing_software_is_named_and_the_card_is_not_blamed(missing, named, model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "ok    GPU video decoding: libnvcuvid.so.1" in command("doctor").stdout
+    if missing == "library":
+        monkeypatch.setattr(gpu_decoding, "CDLL", ctypes.CDLL)
+        monkeypatch.setattr(gpu_decoding, "_LIBRARY", "libnvcuvid-absent.so.1")
+    else:
+        monkeypatch.setattr(av.codec.hwaccel, "hwdevices_available", lambda: ["drm"])
+    frames = model.stream(write(tmp_path / "a.mp4", CELLS[:2], "libx264"))
+    assert [frame.detections.labels for frame in frames] == [["red"]] * 2
+    assert named in caplog.text
+    assert named in command("doctor").stdout.partition("note  GPU video decoding")[2]
+
+
+@mock_only
+def test_an_integrated_gpu_grants_a_decoder_from_the_file_cache(model, card, tmp_path, monkeypatch):
+    card.integrated = card.pages = True
+    card.taken = card.free
+    (tmp_path / "meminfo").write_text("MemAvailable:    4000000 kB\n")
+    monkeypatch.setattr(resources, "MEMINFO", tmp_path / "meminfo")
+    frames = model.stream(write(tmp_path / "a.mp4", CELLS[:2], "libx264"), decode="gpu")
+    assert [frame.detections.labels for frame in frames] == [["red"]] * 2
 
 
 def test_with_no_gpu_only_gpu_is_refused(detector_cfg, tmp_path):

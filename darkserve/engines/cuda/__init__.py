@@ -13,10 +13,11 @@ __all__ = ["Finding", "diagnose", "driver_library", "open_engine", "unavailable_
 @contextmanager
 def using(index: int) -> Iterator[int]:
     """Makes that GPU's context this thread's, for another library to use. Gives the bytes that are free on it."""
+    from darkserve.engines.cuda.driver import free_bytes
     from darkserve.engines.cuda.workspace import shared_workspace
 
-    with (gpu := shared_workspace(index).gpu).current():
-        yield gpu.free_bytes()
+    with shared_workspace(index).gpu.current():
+        yield free_bytes()
 
 
 def open_engine(graph: Graph, precision: Precision, index: int) -> Engine:

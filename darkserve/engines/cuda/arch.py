@@ -40,7 +40,7 @@ SPECS = (
 DEPENDENT_LAUNCH_DRIVER = 12030  # the first that documents it in graphs
 
 # Chips TU116 and TU117. They report 7.5 and accept mma.sync, but run it more slowly than fp32.
-_NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|\bMX ?[45]50|\bT(400|500|550|600|1000|1200|2000)\b|CMP 30HX")
+_NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|\bMX ?[45]50|\bT(400|500|550|600|1000|1200|2000)E?\b|CMP 30HX")
 
 
 class DeviceProperties(NamedTuple):

@@ -40,10 +40,13 @@ def diagnose(index: int = 0) -> list[Finding]:
 def _free_memory(index: int) -> Finding:
     from cupy.cuda import runtime
 
+    from darkserve.engines.cuda.driver import free_bytes
+
     cure = "Stop other programs on the GPU; nvidia-smi lists them"
     try:
         runtime.setDevice(index)
-        free, total = runtime.memGetInfo()
+        free = free_bytes()
+        total = runtime.memGetInfo()[1]
     except runtime.CUDARuntimeError as error:  # a card that is full, or is another program's alone, gives no context
         return Finding("Free memory", False, str(error), cure)
     return Finding("Free memory", free > LITTLE_MEMORY, f"{free >> 20} of {total >> 20} MiB", cure)

@@ -15,12 +15,14 @@ from darkserve.engines.cuda.arch import DEPENDENT_LAUNCH_DRIVER, DevicePropertie
 from darkserve.engines.cuda.launch import Launch, Module, Node
 from darkserve.engines.cuda.libcuda import Graph
 from darkserve.errors import DeviceError, DeviceMemoryError
+from darkserve.system.resources import available_memory
 
 __all__ = ["Buffer", "Event", "Gpu", "Graph", "Stream"]
 
 OUT_OF_MEMORY = 2  # in the driver's numbering and the runtime's
 HEADROOM = 128 << 20  # for the kernels and graphs that the driver holds
 LARGE_BUFFER = 16 << 20
+HOST_SHARE = 8  # an integrated GPU leaves an eighth of the memory to the host
 
 
 @contextmanager
@@ -33,16 +35,26 @@ def our_errors(device: str = "The GPU") -> Iterator[None]:
         raise DeviceError(f"{device} failed: {error}") from error
 
 
+def _is_integrated() -> bool:
+    return bool(libcuda.attribute(runtime.getDevice(), "INTEGRATED"))
+
+
+def free_bytes() -> int:
+    """On the current GPU. An integrated one can also take the file cache, which the driver counts as used."""
+    free = runtime.memGetInfo()[0]
+    return max(free, available_memory()) if _is_integrated() else free
+
+
 def require_free(size: int) -> None:
     """Under WSL2 and Windows, an allocation that does not fit succeeds, and is paged to the host from then on."""
-    # On a Jetson the figure leaves out the file cache, which an allocation can take.
-    if size > runtime.memGetInfo()[0] and not libcuda.attribute(runtime.getDevice(), "INTEGRATED"):
+    if size > free_bytes():
         raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
 
 
 def require_headroom(size: int) -> None:
     """Before taking more memory than so far. What was held before must not ask: the headroom may be in use by now."""
-    require_free(size + HEADROOM * (size >= LARGE_BUFFER))
+    headroom = HEADROOM + (runtime.memGetInfo()[1] // HOST_SHARE if _is_integrated() else 0)
+    require_free(size + headroom * (size >= LARGE_BUFFER))
 
 
 class Buffer:
@@ -100,9 +112,6 @@ class Gpu:
         with our_errors(f"cuda:{self.index}"):
             runtime.setDevice(self.index)
             yield
-
-    def free_bytes(self) -> int:
-        return runtime.memGetInfo()[0]
 
     def load(self, modules: Iterable[Module]) -> None:
         binaries = self._compiler.binaries({module for module in modules if module not in self._modules}, self._target)

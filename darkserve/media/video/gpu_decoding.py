@@ -1,8 +1,10 @@
 """A GPU's video decoders, as the sources of one run share them."""
 
 import logging
+import os
 import threading
 import weakref
+from ctypes import CDLL
 from typing import Any
 
 from darkserve.engines import cuda
@@ -16,6 +18,23 @@ _EXACT_CODECS = ("h264", "hevc", "vp8", "vp9", "av1")
 _FRAMES_HELD = 24  # by one source: its decoder's 14 or so, and those on their way through the model
 # With the primary context named, FFmpeg would make every wait of the process sleep. It is the current one anyway.
 _CONTEXT: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+_LIBRARY = "nvcuvid.dll" if os.name == "nt" else "libnvcuvid.so.1"
+
+
+def diagnose() -> cuda.Finding:
+    """Whether the software is there. Without it, FFmpeg acts as if the card had no decoder."""
+    subject = "GPU video decoding"
+    if "cuda" not in av.codec.hwaccel.hwdevices_available():
+        cure = "Install PyAV 19 or later, which needs Python 3.12 or later"
+        return cuda.Finding(subject, False, f"this build of PyAV {av.__version__} has no GPU decoder", cure)
+    try:
+        CDLL(_LIBRARY)
+    except OSError:
+        cure = (
+            "Install the driver's libnvidia-decode or libnvcuvid1; in Docker, add video to NVIDIA_DRIVER_CAPABILITIES"
+        )
+        return cuda.Finding(subject, False, f"the driver's {_LIBRARY} is missing", cure)
+    return cuda.Finding(subject, True, f"{_LIBRARY} and PyAV {av.__version__}")
 
 
 class GpuDecoding:
@@ -27,6 +46,7 @@ class GpuDecoding:
     def __init__(self, device: int, required: bool = False, processes: int = 1) -> None:
         self.device = device
         self._required = required
+        self._software = diagnose()
         with cuda.using(device) as free_bytes:
             self._budget = free_bytes // (2 * processes)
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -35,6 +55,8 @@ class GpuDecoding:
 
     def open(self, like: av.VideoCodecContext, owner: object) -> av.VideoCodecContext:
         """A decoder for the stream that `like` decodes. Its memory counts until `release`, or while `owner` lives."""
+        if not self._software.ok:
+            raise ImageError(f"{self._software.detail}. {self._software.cure}")
         name = like.codec.canonical_name  # AV1 has one decoder for the CPU and another for GPUs
         if name not in _EXACT_CODECS:
             raise ImageError(f"{name} is not decoded on the GPU")
