@@ -21,6 +21,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
     spec:
+      # runtimeClassName: nvidia # needed where that class exists, as on k3s; refused elsewhere, as on GKE
       # Or the Service's name would set DARKSERVE_PORT, to tcp://ADDRESS:8000.
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -40,7 +41,7 @@ spec:
           # persistentVolumeClaim: {claimName: darkserve-cache}, for a ReadWriteMany claim
       containers:
         - name: darkserve
-          image: registry.example.com/darkserve:0.1.0
+          image: registry.example.com/darkserve:0.3.0
           env:
             - name: DARKSERVE_MODEL
               value: codes
@@ -62,8 +63,8 @@ spec:
             - name: cache
               mountPath: /cache
           resources:
-            requests:
-              cpu: "8"
+            requests: # they fit the smallest T4 and L4 nodes, which have 4 cores and 16 GB
+              cpu: "3"
               memory: 8Gi
               nvidia.com/gpu: "1"
             limits: # the workers, threads and memory for requests follow these

@@ -23,6 +23,13 @@ def test_the_manifest_fits_the_schema_and_its_service_finds_the_pods():
     assert POD["spec"]["enableServiceLinks"] is False
 
 
+def test_a_pod_fits_the_smallest_node_with_a_gpu():
+    """Kubernetes keeps part of a node's 4 cores and 16 GB, and its own pods ask for more."""
+    requests = CONTAINER["resources"]["requests"]
+    assert int(requests["cpu"]) <= 3
+    assert int(requests["memory"].removesuffix("Gi")) <= 10
+
+
 def test_the_images_cache_is_on_a_volume_that_its_user_can_write():
     dockerfile = (ROOT / "Dockerfile").read_text()
     [mount], [volume] = CONTAINER["volumeMounts"], POD["spec"]["volumes"]
