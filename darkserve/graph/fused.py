@@ -1,6 +1,8 @@
 """The operations that passes make. Each is defined by the plain operations that it stands for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +37,7 @@ class FusedConv(Op):
     resample: Pool | Upsample | None = None  # a Pool is a 2x2 maximum of stride 2
     quantize: Quantize | None = None
     residual_scale: float = 0  # if the second input is int8
+    residual_upsample: int = 1  # the second input is a map this many times as small on each side
 
     @property
     def is_bare(self) -> bool:
@@ -47,7 +50,7 @@ class FusedConv(Op):
     def run(self, *inputs: np.ndarray) -> np.ndarray:
         x = self.conv.run(inputs[0])
         if self.residual_activation:
-            x = activate(self.residual_activation, x + inputs[1])
+            x = activate(self.residual_activation, x + Upsample(self.residual_upsample).run(inputs[1]))
         x = self.resample.run(x) if self.resample else x
         return self.quantize.run(x) if self.quantize else x
 
@@ -90,8 +93,46 @@ class ConvPair(Op):
         return self.last.dtype(source)
 
 
+class Link(NamedTuple):
+    """One convolution of a chain. Its maps are runs of the chain's segments, by number."""
+
+    op: FusedConv
+    sources: tuple[int, ...]
+    residual: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Op):
+    """A segment is whole vectors of channels that are always read and written together. The inputs are the first."""
+
+    links: tuple[Link, ...]
+    widths: tuple[int, ...]  # of each segment
+    results: tuple[int, ...]  # the segments that it gives, one after another
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]._replace(channels=sum(self.widths[segment] for segment in self.results))
+
+    def run(self, *inputs: np.ndarray) -> np.ndarray:
+        segments = dict(enumerate(inputs))
+
+        def joined(numbers: Iterable[int]) -> np.ndarray:
+            return np.concatenate([segments[number] for number in numbers], axis=1)
+
+        for op, sources, residual, targets in self.links:
+            filters, channels = op.conv.weights.shape[:2]
+            others = [joined(residual)[:, :filters]] if residual else []
+            result = op.run(joined(sources)[:, : channels * op.conv.groups], *others)
+            padded = np.pad(result, ((0, 0), (0, -filters % VECTOR), (0, 0), (0, 0)))
+            ends = np.cumsum([self.widths[target] for target in targets])
+            segments.update(zip(targets, np.split(padded, ends[:-1], axis=1), strict=True))
+        return joined(self.results)
+
+
 def convolutions(op: Op) -> tuple[Conv, ...]:
-    """The convolutions in an operation, each feeding the next."""
+    """The convolutions in an operation, in order. Except in a chain, each feeds the next."""
+    if isinstance(op, Chain):
+        return tuple(link.op.conv for link in op.links)
     if isinstance(op, DepthwiseBlock):
         return op.expand, op.depthwise, op.last.conv
     if isinstance(op, ConvPair):

@@ -22,12 +22,14 @@ from darkserve.graph.fused import (
     round_up,
 )
 from darkserve.graph.graph import Graph, GraphBuilder, Node
+from darkserve.graph.heads import DistanceHead
 from darkserve.graph.ops import Add, Concat, Conv, Dequantize, Op, Pool, Quantize, Scales, Slice, Upsample
 from darkserve.graph.plan import NARROW, input_channels
 
 BLOCK_CHANNELS = 64  # in and out of a depthwise block; wider ones were measured to run faster unfused
 PAIR_CHANNELS = 32  # between the two of a pair; with more, it was likewise slower
 PAIR_PIXELS = 96 * 96  # a smaller map has too few patches to fill a card
+UNGROUPED_CHANNELS = 64  # up to here, the dense kernels are so much better that zeros cost less than groups
 PYRAMID_LEVELS = 3
 PYRAMID_PIXELS = 1536  # two copies of one vector of the map must fit a block's shared memory
 
@@ -46,12 +48,12 @@ class Rewrite:
     def inputs(self, node: Node) -> list[int]:
         return [self.new[value] for value in node.inputs]
 
-    def private_conv(self, value: int) -> FusedConv | None:
+    def private_conv(self, value: int, or_depthwise: bool = False) -> FusedConv | None:
         """The convolution that makes `value`, if it has one reader and its epilogue can take more work."""
         op = self.old.nodes[value].op
-        if isinstance(op, FusedConv) and len(self.old.readers[value]) == 1 and not is_depthwise(op.conv):
-            return None if op.resample else op
-        return None
+        if not isinstance(op, FusedConv) or len(self.old.readers[value]) > 1 or op.resample:
+            return None
+        return op if or_depthwise or not is_depthwise(op.conv) else None
 
     def readers(self, value: int) -> dict[int, Node]:
         return {index: self.old.nodes[index] for index in self.old.readers[value] if index < len(self.old.nodes)}
@@ -88,6 +90,20 @@ def fold_affine(rewrite: Rewrite, index: int, node: Node) -> None:
     rewrite.new[index] = rewrite.add(source, conv, *rewrite.inputs(source))
 
 
+def ungroup(rewrite: Rewrite, index: int, node: Node) -> None:
+    """A thin grouped convolution becomes a dense one, with zeros for the other groups' channels."""
+    conv = node.op
+    if not isinstance(conv, Conv) or conv.groups == 1 or is_depthwise(conv):
+        return
+    filters, channels = conv.weights.shape[:2]
+    if max(filters, channels * conv.groups) > UNGROUPED_CHANNELS:
+        return
+    dense = np.zeros((filters, conv.groups, channels, *conv.size), np.float32)
+    dense[np.arange(filters), np.arange(filters) // (filters // conv.groups)] = conv.weights
+    conv = replace(conv, weights=dense.reshape(filters, -1, *conv.size), groups=1)
+    rewrite.new[index] = rewrite.add(node, conv, *rewrite.inputs(node))
+
+
 def give_epilogues(rewrite: Rewrite, index: int, node: Node) -> None:
     if isinstance(node.op, Conv):
         rewrite.new[index] = rewrite.add(node, FusedConv(node.op), *rewrite.inputs(node))
@@ -100,7 +116,8 @@ def fuse_residual(rewrite: Rewrite, index: int, node: Node) -> None:
     if any(rewrite.old.nodes[value].shape != node.shape for value in node.inputs):
         return
     for value, other in (node.inputs, node.inputs[::-1]):
-        if (fused := rewrite.private_conv(value)) and fused.is_bare:
+        fused = rewrite.private_conv(value, or_depthwise=not isinstance(rewrite.old.nodes[other].op, Dequantize))
+        if fused and fused.is_bare:
             source, fused = rewrite.old.nodes[value], replace(fused, residual_activation=op.activation)
             if isinstance(reading := rewrite.old.nodes[other].op, Dequantize):
                 fused, other = replace(fused, residual_scale=reading.scale), rewrite.old.nodes[other].inputs[0]
@@ -181,6 +198,32 @@ def merge_siblings(rewrite: Rewrite, index: int, node: Node) -> None:
             return
 
 
+def convolve_before_upsampling(rewrite: Rewrite, index: int, node: Node) -> None:
+    """A 1x1 convolution of a route sums an upsampled part on the small map, and adds that to the other parts' sum."""
+    fused = node.op
+    if not isinstance(fused, FusedConv) or not fused.is_bare or not is_pointwise(fused.conv) or fused.conv.int8:
+        return
+    old = rewrite.old
+    route = old.nodes[node.inputs[0]]
+    if not isinstance(route.op, Concat) or len(route.inputs) < 2 or len(old.readers[node.inputs[0]]) > 1:
+        return
+    widths = [old.nodes[part].shape.channels for part in route.inputs]
+    for k, part in enumerate(route.inputs):
+        upsampled = old.nodes[part]
+        if isinstance(upsampled.op, Upsample) and len(old.readers[part]) == 1:
+            weights = np.split(fused.conv.weights, np.cumsum(widths[:-1]), axis=1)
+            small = Conv(weights.pop(k), np.zeros_like(fused.conv.bias))
+            sums = rewrite.add(upsampled, FusedConv(small), *rewrite.inputs(upsampled))
+            others = [rewrite.new[value] for value in route.inputs if value != part]
+            rest = others[0] if len(others) == 1 else rewrite.add(route, route.op, *others)
+            large = Conv(np.concatenate(weights, axis=1), fused.conv.bias)
+            joined = replace(
+                fused, conv=large, residual_activation=fused.conv.activation, residual_upsample=upsampled.op.factor
+            )
+            rewrite.new[index] = rewrite.add(node, joined, rest, sums)
+            return
+
+
 def _pyramid_size(op: Op) -> int:
     """The window of a centred max-pool that keeps the map's size; 0 for any other operation."""
     if not isinstance(op, Pool) or op.kind != "max" or op.stride != (1, 1):
@@ -189,9 +232,23 @@ def _pyramid_size(op: Op) -> int:
     return size if size % 2 and op.size == (size, size) and op.padding == (size - 1, size - 1) else 0
 
 
-def merge_pyramid(rewrite: Rewrite, index: int, node: Node) -> None:
+def _fits_pyramid(node: Node) -> bool:
     channels, height, width = node.shape
-    if not _pyramid_size(node.op) or channels % node.dtype.vector or height * width > PYRAMID_PIXELS:
+    return _pyramid_size(node.op) > 0 and channels % node.dtype.vector == 0 and height * width <= PYRAMID_PIXELS
+
+
+def unchain_pools(rewrite: Rewrite, index: int, node: Node) -> None:
+    """A pool of a pool is a wider pool of the first one's input. So SPPF becomes SPP, which is one kernel."""
+    if not _fits_pyramid(node):
+        return
+    source = rewrite.builder.nodes[rewrite.new[node.inputs[0]]]
+    if _pyramid_size(source.op):
+        size = _pyramid_size(source.op) + _pyramid_size(node.op) - 1
+        rewrite.new[index] = rewrite.add(node, Pool("max", (size, size), padding=(size - 1, size - 1)), *source.inputs)
+
+
+def merge_pyramid(rewrite: Rewrite, index: int, node: Node) -> None:
+    if not _fits_pyramid(node):
         return
     siblings = rewrite.readers(node.inputs[0]).items()
     pools = [(later, pool) for later, pool in siblings if _pyramid_size(pool.op) and later not in rewrite.new]
@@ -230,7 +287,7 @@ def fuse_depthwise_block(rewrite: Rewrite, index: int, node: Node) -> None:
     simple = depthwise.size in ((3, 3), (5, 5)) and depthwise.stride in ((1, 1), (2, 2)) and depthwise.dilation == 1
     thin = max(expand.conv.weights.shape[1], node.shape.channels) <= BLOCK_CHANNELS
     in_fp16 = not expand.conv.int8 and not project.conv.int8
-    if simple and thin and in_fp16 and first.inputs[0] != 0:  # the image may be stored narrow
+    if simple and thin and in_fp16 and middle.op.is_bare and first.inputs[0] != 0:  # the image may be stored narrow
         block = DepthwiseBlock(expand.conv, depthwise, project)
         rewrite.new[index] = rewrite.add(first, block, *rewrite.inputs(first), *rewrite.inputs(node)[1:])
 
@@ -262,18 +319,42 @@ def fuse_conv_pair(rewrite: Rewrite, index: int, node: Node) -> None:
 
 RULES: tuple[Rule, ...] = (
     fold_affine,
+    ungroup,
     give_epilogues,
     fuse_residual,
     fuse_quantize,
     pool_before_concat,
     fuse_resample,
     merge_siblings,
+    convolve_before_upsampling,
+    unchain_pools,
     merge_pyramid,
     align_concat,
 )
 
 
+def split_heads(graph: Graph) -> Graph:
+    """A head of distances gets two outputs, its box map and its class map. Then neither waits for the other."""
+    if not graph.detector:
+        return graph
+    builder = GraphBuilder(graph.nodes)
+    outputs: list[int] = []
+    for head, value in zip(graph.detector.heads, graph.outputs, strict=True):
+        node = graph.nodes[value]
+        widths = [graph.nodes[part].shape.channels for part in node.inputs]
+        if not isinstance(head, DistanceHead):
+            outputs.append(value)
+        elif isinstance(node.op, Concat) and widths == [4 * head.bins, head.classes]:
+            outputs += node.inputs
+        else:
+            parts = Slice(0, 4 * head.bins), Slice(4 * head.bins, head.entries)
+            outputs += [builder.add(part, value, layer=node.layer, line=node.line) for part in parts]
+    return builder.finish(*outputs, detector=graph.detector, tree=graph.tree, preprocessing=graph.preprocessing)
+
+
 def optimise(graph: Graph) -> Graph:
+    """Its outputs, laid end to end, are the graph's."""
+    graph = split_heads(graph)
     for rule in RULES:
         graph = apply(rule, graph)
     return graph

@@ -1,6 +1,9 @@
 """Where each value lies in one arena, channels last, and the steps that fill it. Plain data, for any batch size."""
 
-from dataclasses import dataclass, field
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from darkserve.graph.dtype import VECTOR, DType
@@ -11,6 +14,7 @@ from darkserve.graph.ops import Concat, Op, Shape, Slice
 ALIGNMENT = 256  # bytes: buffers start on a cache line
 NARROW = 4  # the channel stride of an image that only small dense convolutions read
 NARROW_TAPS = 128
+BRANCHES = 3  # that may run at once: the main one, and one for each of the two parts of a head
 
 
 class View(NamedTuple):
@@ -26,6 +30,14 @@ class View(NamedTuple):
     padded_channels: int
     shape: Shape
     dtype: DType
+    buffer: int  # its number; buffers at one offset take turns
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.padded_channels
+
+    def overlaps(self, other: "View") -> bool:
+        return self.buffer == other.buffer and self.start < other.stop and other.start < self.stop
 
 
 class Step(NamedTuple):
@@ -35,7 +47,7 @@ class Step(NamedTuple):
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     layer: int
-    aside: bool  # the last output does not need it, so it may run beside the steps that follow
+    branch: int = 0  # the steps of one run in order. The main one, 0, needs no step of another.
 
 
 class Plan(NamedTuple):
@@ -46,25 +58,12 @@ class Plan(NamedTuple):
     dtype: DType  # of its floats
 
 
-@dataclass(eq=False)
-class _Buffer:
-    stride: int  # channels
-    size: int  # bytes
-    dtype: DType
-    uses: list[int] = field(default_factory=list)  # the steps that it must live through, from least to greatest
-    offset: int = 0
+class Life(NamedTuple):
+    """Some bytes, and the first and the last step that need them."""
 
-
-class _Place(NamedTuple):
-    buffer: _Buffer
-    start: int
-    padded_channels: int
-    shape: Shape
-
-    def view(self) -> View:
-        return View(
-            self.buffer.offset, self.buffer.stride, self.start, self.padded_channels, self.shape, self.buffer.dtype
-        )
+    size: int
+    first: int
+    last: int
 
 
 def input_channels(graph: Graph) -> int:
@@ -85,7 +84,6 @@ class _Planner:
     def __init__(self, graph: Graph, floats: DType) -> None:
         self.graph, self.floats = graph, floats
         self.inside: dict[int, tuple[int, int]] = {}  # value: the value that it is a view of, and from which channel
-        self.buffers: dict[int, _Buffer] = {}
         self.shared_out = {index for index in range(len(graph.nodes)) if self._is_shared_out(index)}
         for index, node in enumerate(graph.nodes):
             if isinstance(node.op, Slice) and node.inputs[0] not in self.shared_out and node.op.start % VECTOR == 0:
@@ -117,79 +115,112 @@ class _Planner:
         stops = [*starts[1:], round_up(node.shape.channels, node.dtype.vector)]
         return [(value, start, stop - start) for value, start, stop in zip(node.inputs, starts, stops, strict=True)]
 
-    def place(self, value: int) -> _Place:
+    def view(self, value: int) -> View:
         shape, dtype = self.graph.nodes[value].shape, self.graph.nodes[value].dtype
         dtype = self.floats if dtype is DType.FP32 else dtype
         padded = round_up(shape.channels, dtype.vector) if value else input_channels(self.graph)
         if value in self.inside:
             outer, start = self.inside[value]
-            around = self.place(outer)
-            return _Place(around.buffer, around.start + start, padded, shape)
-        size = round_up(padded * shape.height * shape.width * dtype.bytes, ALIGNMENT)
-        return _Place(self.buffers.setdefault(value, _Buffer(padded, size, dtype)), 0, padded, shape)
+            around = self.view(outer)
+            return around._replace(start=around.start + start, padded_channels=padded, shape=shape)
+        return View(0, padded, 0, padded, shape, dtype, buffer=value)
 
-    def work(self, index: int) -> list[tuple[Op, list[_Place], list[_Place]]]:
+    def steps(self, index: int) -> list[Step]:
         """What must run for one node: nothing for a view, and a copy for each part of a route that lies elsewhere."""
         node = self.graph.nodes[index]
         if isinstance(node.op, Slice) and (node.op.start % VECTOR == 0 or node.inputs[0] in self.shared_out):
             return []
         if parts := self._parts(index):
-            whole, copies = self.place(index), []
+            whole = self.view(index)
+            copies = []
             for value, start, padded in parts:
                 if self.inside.get(value) != (index, start):
-                    part = self.place(value)
-                    target = _Place(whole.buffer, whole.start + start, padded, part.shape)
-                    copies.append((Slice(0, part.shape.channels), [part], [target]))
-            return list(copies)
+                    part = self.view(value)
+                    target = whole._replace(start=whole.start + start, padded_channels=padded, shape=part.shape)
+                    copies.append(Step(Slice(0, part.shape.channels), (part,), (target,), node.layer))
+            return copies
         outputs = self.graph.readers[index] if index in self.shared_out else (index,)
-        return [(node.op, [*map(self.place, node.inputs)], [*map(self.place, outputs)])]
-
-
-def _needed_by_last_output(graph: Graph) -> set[int]:
-    needed = {graph.outputs[-1]}
-    for index in reversed(range(len(graph.nodes))):
-        if index in needed:
-            needed.update(graph.nodes[index].inputs)
-    return needed
-
-
-def _order(graph: Graph, needed: set[int]) -> list[int]:
-    """The nodes after the input, with those that run aside as early as their inputs allow."""
-    ready: list[int] = []
-    for index, node in enumerate(graph.nodes):
-        ready.append(index if index in needed else max((ready[value] for value in node.inputs), default=0))
-    return sorted(range(1, len(graph.nodes)), key=ready.__getitem__)
-
-
-def _pack(buffers: list[_Buffer]) -> int:
-    """Largest first, each at the lowest offset that is free for its whole life. Returns the arena's size."""
-    placed: list[tuple[int, int, int, int]] = []
-    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
-        born, dead = min(buffer.uses), max(buffer.uses)
-        for start, stop, other_born, other_dead in sorted(placed):
-            if other_born <= dead and born <= other_dead and start < buffer.offset + buffer.size:
-                buffer.offset = max(buffer.offset, stop)
-        placed.append((buffer.offset, buffer.offset + buffer.size, born, dead))
-    return max(stop for _, stop, _, _ in placed)
+        return [Step(node.op, tuple(map(self.view, node.inputs)), tuple(map(self.view, outputs)), node.layer)]
 
 
 def make_plan(graph: Graph, floats: DType = DType.FP32) -> Plan:
-    planner, needed = _Planner(graph, floats), _needed_by_last_output(graph)
-    work = [(index, *step) for index in _order(graph, needed) for step in planner.work(index)]
-    source, results = planner.place(0), [planner.place(value) for value in graph.outputs]
-    source.buffer.uses.append(0)
-    for place in (source, *results):  # the input stays too, so that a plan can be replayed
-        place.buffer.uses.append(len(work))
-    for number, (index, _, inputs, outputs) in enumerate(work):
-        for place in inputs + outputs:  # nothing says when a step that runs aside is over
-            place.buffer.uses += [number] if index in needed else [number, len(work)]
-    size = _pack(list(planner.buffers.values()))
-    steps = tuple(
-        Step(op, _views(inputs), _views(outputs), graph.nodes[index].layer, index not in needed)
-        for index, op, inputs, outputs in work
-    )
-    return Plan(source.view(), steps, _views(results), size, floats)
+    planner = _Planner(graph, floats)
+    steps = [step for index in range(1, len(graph.nodes)) for step in planner.steps(index)]
+    outputs = tuple(map(planner.view, graph.outputs))
+    return allocate(Plan(planner.view(0), _in_branches(_needed(steps, outputs)), outputs, 0, floats))
 
 
-def _views(places: list[_Place]) -> tuple[View, ...]:
-    return tuple(place.view() for place in places)
+def _needed(steps: Sequence[Step], outputs: Sequence[View]) -> list[Step]:
+    """Without those whose results nothing reads, such as a part of a route that is sliced away."""
+    read = list(outputs)
+    kept = []
+    for step in reversed(steps):
+        if any(view.overlaps(other) for view in step.outputs for other in reversed(read)):
+            kept.append(step)
+            read += step.inputs
+    return kept[::-1]
+
+
+def dependencies(steps: Sequence[Step]) -> list[set[int]]:
+    """For each step, the numbers of those that write what it reads."""
+    writers: dict[int, list[tuple[int, View]]] = defaultdict(list)
+    found = []
+    for number, step in enumerate(steps):
+        found.append({k for view in step.inputs for k, written in writers[view.buffer] if written.overlaps(view)})
+        for view in step.outputs:
+            writers[view.buffer].append((number, view))
+    return found
+
+
+def _in_branches(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """The main branch is all that the last step needs. The rest run beside it, as early as their inputs allow."""
+    needs = dependencies(steps)
+    serves: dict[int, int] = {}  # for each step, the last result that needs it; results are counted from the end
+    results = count()
+    for number in reversed(range(len(steps))):
+        if number not in serves:
+            serves[number] = next(results)
+        for source in needs[number]:
+            serves[source] = min(serves[number], serves.get(source, len(steps)))
+    ready: list[int] = []  # the last main step that each needs
+    for number in range(len(steps)):
+        ready.append(max((ready[source] for source in needs[number]), default=-1) if serves[number] else number)
+    order = sorted(range(len(steps)), key=lambda number: (ready[number], serves[number]))
+    return tuple(steps[k]._replace(branch=1 + (serves[k] - 1) % (BRANCHES - 1) if serves[k] else 0) for k in order)
+
+
+def allocate(plan: Plan) -> Plan:
+    """Gives each buffer its offset. Buffers whose lives do not overlap share memory."""
+    end = len(plan.steps)
+    uses = [(plan.input, 0)]
+    uses += [(view, end) for view in (plan.input, *plan.outputs)]  # the input stays, so that a plan can be replayed
+    for number, step in enumerate(plan.steps):
+        uses += [(view, number) for view in step.inputs + step.outputs]
+        if step.branch:  # nothing says when such a step is over
+            uses += [(view, end) for view in step.inputs + step.outputs]
+    lives: dict[int, Life] = {}
+    for view, number in uses:
+        size = round_up(view.stride * view.shape.height * view.shape.width * view.dtype.bytes, ALIGNMENT)
+        life = lives.get(view.buffer, Life(size, number, number))
+        lives[view.buffer] = Life(size, min(life.first, number), max(life.last, number))
+    offsets, total = pack(lives)
+
+    def placed(views: Iterable[View]) -> tuple[View, ...]:
+        return tuple(view._replace(offset=offsets[view.buffer]) for view in views)
+
+    steps = tuple(step._replace(inputs=placed(step.inputs), outputs=placed(step.outputs)) for step in plan.steps)
+    return Plan(placed([plan.input])[0], steps, placed(plan.outputs), total, plan.dtype)
+
+
+def pack(lives: Mapping[int, Life]) -> tuple[dict[int, int], int]:
+    """Largest first, each at the lowest offset that is free for its whole life. Returns the offsets and the total."""
+    placed: list[tuple[int, Life]] = []
+    offsets = {}
+    for key, life in sorted(lives.items(), key=lambda item: -item[1].size):
+        offset = 0
+        for start, other in placed:
+            if other.first <= life.last and life.first <= other.last and start < offset + life.size:
+                offset = max(offset, start + other.size)
+        insort(placed, (offset, life))
+        offsets[key] = offset
+    return offsets, max(start + life.size for start, life in placed)

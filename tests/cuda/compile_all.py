@@ -13,10 +13,11 @@ from darkserve.engines.cuda.convolutions import variants
 from darkserve.engines.cuda.pre_post import pre_post_launches
 from darkserve.engines.cuda.schedule import make_plans, plan_launches
 from darkserve.graph.dtype import DType
-from darkserve.graph.heads import Detector, GridHead
-from tests.cuda.convolutions import CONVOLUTIONS, every_launch, imagined_context
+from darkserve.graph.heads import Detector, DistanceHead, GridHead
+from tests.cuda.convolutions import ATTENTIONS, CHAINS, CONVOLUTIONS, every_launch, imagined_context
 from tests.cuda.quantized import QUANTIZED
 from tests.graph import cases
+from tests.graph.test_plan import with_every_chain
 
 IN_FULL, IN_PART = (75, 86, 90), (61, 80, 89, 120)
 
@@ -34,13 +35,17 @@ def modules(capability, dtype):
         found |= {launch.module: None for launch in (launches if every_tile else launches[:1])}
     for make in (cases.classifier, cases.resampling, cases.rearranging, *[*QUANTIZED.values()] * half):
         found |= of_layers(make())
+    found |= of_layers(ATTENTIONS["YOLO11"]()) | of_layers(ATTENTIONS["odd sizes"]())
     if half:
+        for make in CHAINS.values():
+            _, launch = next(every_launch(with_every_chain(make_plans(make())[dtype]), context))
+            found[launch.module] = None
         launches = every_launch(make_plans(QUANTIZED["thin, residual"]())[dtype], context)
         found |= dict.fromkeys({launch.function: launch.module for _, launch in launches}.values())
     found |= dict.fromkeys([context.module("weights"), context.module("pooling", INT8=half)])
     found[jpeg.MODULE] = None
     net = cases.Net(3, 1, 1)
-    graph = net.finish(net.conv(0, 6), detector=Detector((GridHead(1, 1, 1),)))
+    graph = net.finish(net.conv(0, 6), net.conv(0, 5), detector=Detector((GridHead(1, 1, 1), DistanceHead(1, 1))))
     for yuv in False, True:
         before, after = pre_post_launches("detect", graph, make_plans(graph)[dtype], context, 0, yuv)
         found |= {launch.module: None for launch in before + after}

@@ -8,6 +8,7 @@ from darkserve.engines.cuda.convolutions.problem import Neighbours
 from darkserve.engines.cuda.launch import LaunchContext, Span, SplitScratch
 from darkserve.engines.cuda.schedule import problems
 from darkserve.graph import ops
+from darkserve.graph.plan import BRANCHES
 from tests.graph.cases import Net
 
 
@@ -45,6 +46,13 @@ def residual_pair(net, x, middle):
     return net.shortcut(net.conv(net.conv(x, middle), net.nodes[x].shape.channels, 3), x)
 
 
+def small_residual():
+    """The first of its two convolutions sums the small map. That map is an output too, so it cannot upsample itself."""
+    net = Net(72, 14, 22)
+    small = net.pool(0)
+    return net.finish(net.conv(net.concat(net.add(ops.Upsample(2), small), 0), 136, activation="swish"), small)
+
+
 CONVOLUTIONS = {
     "thin": lambda: fenced(61, 21, 19, lambda net, x: with_residual(net, x, lambda: net.conv(x, 50, 3))),
     "thin, strided": lambda: fenced(32, 37, 22, lambda net, x: net.conv(x, 64, 3, 2, padding=(0, 1))),
@@ -63,10 +71,15 @@ CONVOLUTIONS = {
     "16 channels, pooled": lambda: fenced(13, 27, 21, lambda net, x: net.pool(net.conv(x, 72, 3, activation="relu"))),
     "upsampled": lambda: fenced(128, 9, 7, lambda net, x: net.add(ops.Upsample(2), net.conv(x, 40))),
     "siblings": siblings,
+    "pair, small residual": small_residual,
+    "80 filters": lambda: fenced(80, 19, 23, lambda net, x: net.conv(x, 80, 3, activation="swish")),
     "grouped": lambda: fenced(60, 9, 11, lambda net, x: net.conv(x, 100, 3, groups=5)),
     "first layer": lambda: first_layer(3, 3, 1),
     "first layer, grey, pooled": lambda: first_layer(1, 7, 2, pooled=True),
     "depthwise": lambda: fenced(21, 11, 13, lambda net, x: net.conv(x, 21, 3, groups=21)),
+    "depthwise, residual": lambda: fenced(
+        21, 11, 13, lambda net, x: with_residual(net, x, lambda: net.conv(x, 21, 3, groups=21), "relu")
+    ),
     "depthwise, strided": lambda: fenced(40, 11, 13, lambda net, x: net.conv(x, 40, 5, 2, groups=40, dilation=1)),
     "block": lambda: fenced(20, 11, 13, lambda net, x: with_residual(net, x, lambda: net.block(x, 132, 20))),
     "block, strided": lambda: fenced(48, 13, 19, lambda net, x: net.block(x, 272, 44, stride=2)),
@@ -74,10 +87,57 @@ CONVOLUTIONS = {
 }
 
 
+def chain_of(channels, build, height=23, width=37):
+    net = Net(channels, height, width)
+    return net.finish(*build(net))
+
+
+def after_upsample(net):
+    small = net.pool(0)
+    return small, net.c2f(net.concat(net.add(ops.Upsample(2), small), 0), 32)
+
+
+def with_results_on_the_way(net):
+    first = net.conv(0, 13, 3, activation="mish")
+    second = net.shortcut(net.conv(first, 13, 5), first, activation="relu")
+    return first, net.conv(net.concat(second, 0, first), 21, 3, activation="linear")
+
+
+def depthwise_chain(net):
+    x = net.swish(net.swish(0, 40, 3, groups=40), 80)
+    return (net.conv(net.shortcut(net.swish(x, 80, 3, groups=80), x), 11, activation="linear"),)
+
+
+CHAINS = {
+    "C2f": lambda: chain_of(32, lambda net: [net.c2f(0, 32, 2)]),
+    "odd planes": lambda: chain_of(24, lambda net: [net.c2f(0, 48, middle=8)]),
+    "small residual": lambda: chain_of(16, after_upsample, 22, 38),
+    "results on the way": lambda: chain_of(8, with_results_on_the_way),
+    "depthwise": lambda: chain_of(40, depthwise_chain),
+    "one link": lambda: chain_of(64, lambda net: [net.conv(0, 16, 3)]),
+}
+
+
+def attention(heads, key, value, height, width, areas=1):
+    """Its logits spread over tens, so that the greatest so far changes often and by much."""
+    net = Net(heads * (2 * key + value), height, width)
+    inputs = net.split(0, heads * key, heads * key, heads * value)
+    return net.finish(net.add(ops.Attention(heads, 3 * key**-0.5, areas), *inputs))
+
+
+ATTENTIONS = {
+    "YOLO11": lambda: attention(2, 32, 64, 20, 20),
+    "YOLO12": lambda: attention(3, 32, 32, 12, 15, areas=4),
+    "YOLOv10m": lambda: attention(4, 36, 72, 7, 11),
+    "odd sizes": lambda: attention(3, 5, 7, 9, 13, areas=3),
+    "one token": lambda: attention(1, 16, 16, 1, 1),
+}
+
+
 def imagined_context(capability, dtype, batch, multiprocessors=132):
     arch, nowhere = arch_spec(capability), defaultdict(lambda: Span(0, 0))
     device = DeviceProperties("imagined", arch, multiprocessors, arch.shared_bytes + 1024, 6 << 20, 12)
-    return LaunchContext(device, dtype, batch, 0, 0, (SplitScratch(0, 0),) * 2, nowhere, nowhere)
+    return LaunchContext(device, dtype, batch, 0, 0, (SplitScratch(0, 0),) * BRANCHES, nowhere, nowhere)
 
 
 def every_launch(plan, context):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,12 @@ from darkserve.engines.cuda import open_engine
 from darkserve.engines.cuda.arch import SPECS
 from darkserve.engines.engine import Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
+from darkserve.engines.reference import ReferenceEngine
 from darkserve.errors import DarkserveError, DeviceError, DeviceMemoryError, ImageError, ModelError, OptionError
 from darkserve.graph import ops
 from darkserve.graph.heads import AnchorHead, Detector, GridHead
 from darkserve.graph.int8 import as_int8, calibrated_by_peaks
+from darkserve.graph.preprocessing import Preprocessing
 from tests import networks
 from tests.cuda.convolutions import CONVOLUTIONS
 from tests.cuda.mock.card import CudaError
@@ -23,7 +26,7 @@ from tests.graph import cases
 
 PASCAL, T4, AMPERE = ("NVIDIA GeForce GTX 1080", 61), ("Tesla T4", 75), ("NVIDIA GeForce RTX 3060", 86)
 H100, BLACKWELL = ("NVIDIA H100 80GB HBM3", 90), ("NVIDIA GeForce RTX 5090", 120)
-TENSOR_CORE_KERNELS = {"conv_mma", "conv_direct", "conv_patch", "conv_hopper", "depthwise_block"}
+TENSOR_CORE_KERNELS = {"conv_mma", "conv_direct", "conv_patch", "conv_hopper", "depthwise_block", "conv_chain"}
 
 
 def assert_right(graph, precision, limit=None):
@@ -47,7 +50,7 @@ def names(card):
 @pytest.mark.parametrize("kind", [T4, AMPERE, H100, BLACKWELL], ids=lambda kind: kind[0])
 def test_each_card_is_given_launches_that_make_the_right_answer(kind, precision, mock_card, no_fallback):
     mock_card(*kind)
-    for make in cases.tiny, cases.two_heads, cases.pruned, cases.mobile, cases.grouped:
+    for make in cases.tiny, cases.two_heads, cases.pruned, cases.mobile, cases.grouped, cases.newer_yolo:
         assert_right(make(), precision)
     for name in "strided and dilated", "siblings", *["pair, first layers strided"] * (precision == "fp16"):
         assert_right(CONVOLUTIONS[name](), precision)
@@ -212,6 +215,19 @@ def test_a_grid_head_reaches_the_card(mock_card):
     want = postprocess(graph, [values], Placement(8, 8), Selection())
     assert len(want.boxes)
     np.testing.assert_allclose(got.boxes, want.boxes)
+
+
+@pytest.mark.parametrize("kind", [PASCAL, H100], ids=lambda kind: kind[0])
+def test_heads_of_distances_the_best_class_and_whole_margins_reach_the_card(kind, mock_card):
+    mock_card(*kind)
+    graph = replace(cases.newer_yolo(bins=16), preprocessing=Preprocessing(placement="top_left"))
+    frame = Frame(networks.scene(), Placement(31, 24))
+    selection = Selection(0.5, best_class=True)
+    (got,) = open_engine(graph, "fp32", 0).detect([frame], [selection])
+    (want,) = ReferenceEngine(graph, "fp32").detect([frame], [selection])
+    assert len(want.boxes)
+    np.testing.assert_array_equal(got.class_ids, want.class_ids)
+    np.testing.assert_allclose(got.boxes, want.boxes, atol=1e-4)
 
 
 def test_a_placement_past_32_bits_is_refused(mock_card, detector_cfg):

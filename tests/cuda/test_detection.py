@@ -12,7 +12,7 @@ from darkserve.engines.engine import MAX_CANDIDATES, Frame, Placement, Selection
 from darkserve.engines.postprocess import postprocess
 from darkserve.engines.resize import resize
 from darkserve.graph import ops
-from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
+from darkserve.graph.heads import AnchorHead, Detector, DistanceHead, GridHead, WordTree
 from darkserve.graph.preprocessing import Preprocessing
 from tests.graph.cases import Net
 
@@ -30,6 +30,9 @@ HEADS = {
     "tree with a map": Detector(
         (AnchorHead(49, ANCHORS, scoring="tree"),), class_map=np.array([8, 1, 30, 3], np.int32)
     ),
+    "linear centres": Detector((AnchorHead(5, ANCHORS[:1], linear_xy=True),)),
+    "distances": Detector((DistanceHead(80), DistanceHead(80))),
+    "plain distances": Detector((DistanceHead(3, bins=1),)),
     "grid": Detector((GridHead(4, 5, 2, squared=True),)),
     "grid with softmax": Detector((GridHead(4, 5, 2, softmax=True),)),
 }
@@ -41,6 +44,10 @@ def fixed_outputs(detector, side=9, levels=None):
     for k, head in enumerate(detector.heads):
         if isinstance(head, GridHead):
             x = np.abs(net.normal(head.side**2 * (head.classes + 5 * head.boxes), 1, 1, scale=0.6))
+        elif isinstance(head, DistanceHead):
+            x = net.normal(head.entries, side - k, side + 2 * k + 1, scale=1.5)
+            x[: 4 * head.bins] = np.abs(x[: 4 * head.bins])
+            x[4 * head.bins :, ::2] = -np.abs(x[4 * head.bins :, ::2]).round() - 3  # rows where no class passes
         else:
             x = net.normal(len(head.anchors) * head.entries, side - k, side + 2 * k + 1, scale=1.5)
             x = np.abs(x / 4) if head.activated else x
@@ -73,10 +80,17 @@ def test_each_image_has_its_own_options(name, precision):
         Selection(threshold=0.1, nms=0.2, agnostic=True, allowed=np.arange(detector.classes) % 2 == 1),
         Selection(threshold=0.05, max_detections=3, hier_thresh=0.1),
         Selection(threshold=0.05, hier_thresh=0.01, allowed=np.arange(detector.classes) != 1),
+        Selection(threshold=0.1, best_class=True),
+        Selection(threshold=0.05, hier_thresh=0.01, best_class=True, allowed=np.arange(detector.classes) != 1),
         Selection(threshold=1e6),
     ]
     found = check(*fixed_outputs(detector), precision, selections)
-    assert [len(boxes.scores) > 0 for boxes in found] == [True] * 5 + [False]
+    assert [len(boxes.scores) > 0 for boxes in found] == [True] * 7 + [False]
+
+
+def test_boxes_are_mapped_back_from_where_the_image_lies():
+    graph, values = fixed_outputs(HEADS["distances"])
+    check(replace(graph, preprocessing=Preprocessing(placement="centre")), values, "fp16", [Selection()])
 
 
 @pytest.mark.parametrize("classes", [20, 80])

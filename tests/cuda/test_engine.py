@@ -227,11 +227,11 @@ def test_tuned_choices_are_stored_and_stay_right(new_workspace, no_fallback):
     engine, x = CudaEngine(graph, "fp16", workspace), cases.some_input(graph, 2)
     assert engine.time_forward(x) > 0
     assert_right(engine, graph, x)
-    found = list(problems(engine.network.plans[DType.FP16], engine.network.context(DType.FP16, 2)))
+    found = list(problems(engine.network.plan(DType.FP16, 2), engine.network.context(DType.FP16, 2)))
     measured = [workspace.tuner.measured(problem) for problem in found]
     assert any(measured)
     assert [new_workspace().tuner.measured(problem) for problem in found] == measured
-    assert len(engine.time_kernels(x)) == len(engine.network.plans[DType.FP16].steps)
+    assert len(engine.time_kernels(x)) == len(engine.network.plan(DType.FP16, 2).steps)
 
 
 def test_closing_the_last_model_frees_the_workspace():

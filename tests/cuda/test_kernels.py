@@ -8,8 +8,9 @@ import pytest
 from darkserve.engines.cuda.convolutions import variants
 from darkserve.engines.cuda.schedule import problems
 from darkserve.graph.dtype import DType
-from tests.cuda.convolutions import CONVOLUTIONS, every_launch
+from tests.cuda.convolutions import ATTENTIONS, CHAINS, CONVOLUTIONS, every_launch
 from tests.graph import cases
+from tests.graph.test_plan import with_every_chain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_fallback")]
 BATCH = 3
@@ -29,14 +30,17 @@ def forward_on_nan(engine, workspace, x):
     return engine.forward(x)
 
 
-def outputs_of_variants(graph, precision, workspace):
-    """Each variant, with each output that it gives beside the right one."""
+def outputs_of_variants(graph, precision, workspace, chained=False):
+    """Each variant, with each output that it gives beside the right one. The plan has every chain, or none."""
     dtype = DType(precision)
     engine, x = start(graph, precision, workspace), cases.some_input(graph, BATCH)
+    plan = engine.network.plans[dtype]
+    plan = with_every_chain(plan) if chained else plan
+    engine.network.plan = lambda *_: plan
     context = engine.network.context(dtype, BATCH)
-    workspace.gpu.load(launch.module for _, launch in every_launch(engine.network.plans[dtype], context))
+    workspace.gpu.load(launch.module for _, launch in every_launch(plan, context))
     expected = graph.run(x.astype(np.float64))
-    for problem in problems(engine.network.plans[dtype], context):
+    for problem in problems(plan, context):
         for variant in variants(problem):
             workspace.tuner._measured[problem] = variant
             workspace.generation += 1
@@ -67,6 +71,31 @@ def test_every_variant(name, precision, architecture, new_workspace):
 @pytest.mark.parametrize(("architecture", "precision"), [(None, "fp16"), (None, "fp32"), (86, "fp16"), (75, "fp16")])
 def test_persistent_blocks_with_many_tiles(name, architecture, precision, new_workspace):
     check_variants(name, precision, new_workspace(architecture, multiprocessors=2))
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize(("architecture", "multiprocessors"), [(None, None), (None, 2), (86, 2), (75, 2)])
+def test_every_tile_of_a_chain(name, architecture, multiprocessors, new_workspace):
+    errors = {}
+    for variant, pairs in outputs_of_variants(
+        CHAINS[name](), "fp16", new_workspace(architecture, multiprocessors), True
+    ):
+        errors[variant] = np.max([(np.abs(got - want) / (1 + np.abs(want))).max() for got, want in pairs])
+    assert errors
+    assert not {variant: error for variant, error in errors.items() if not error <= 4e-3}  # as for a block or a pair
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("multiprocessors", [None, 2])
+@pytest.mark.parametrize(("architecture", "precision"), [*product((None, 86, 75), ("fp32", "fp16")), (61, "fp32")])
+def test_attention(name, multiprocessors, architecture, precision, new_workspace):
+    graph = ATTENTIONS[name]()
+    workspace = new_workspace(architecture, multiprocessors)
+    x = cases.some_input(graph, BATCH)
+    (got,) = forward_on_nan(start(graph, precision, workspace), workspace, x)
+    (want,) = graph.run(x.astype(np.float64))
+    # A product in bf16x3 is good to 2^-17 of its size, and these logits reach 12 before they are raised to a power.
+    assert (np.abs(got - want) / (1 + np.abs(want))).max() <= (1e-4 if precision == "fp32" else 1e-3)
 
 
 def check_graph(graph, precision, workspace):

@@ -1,10 +1,13 @@
 """Small graphs with awkward shapes, which between them reach every operation, pass and kernel."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from darkserve.graph import ops
 from darkserve.graph.activations import ACTIVATIONS
 from darkserve.graph.graph import GraphBuilder
+from darkserve.graph.heads import Detector, DistanceHead
 from darkserve.graph.ops import Shape
 
 
@@ -42,6 +45,35 @@ class Net(GraphBuilder):
         """MobileNet's expand, depthwise and project."""
         inner = self.conv(self.conv(x, wide), wide, size, stride, groups=wide)
         return self.conv(inner, narrow, activation="linear")
+
+    def swish(self, x, filters, size=1, stride=1, groups=1):
+        return self.conv(x, filters, size, stride, "swish", groups)
+
+    def split(self, x, *widths):
+        return [
+            self.add(ops.Slice(stop - width, stop), x) for width, stop in zip(widths, accumulate(widths), strict=True)
+        ]
+
+    def c2f(self, x, filters, bottlenecks=1, middle=None):
+        half = filters // 2
+        parts = self.split(self.swish(x, filters), half, half)
+        for _ in range(bottlenecks):
+            parts.append(self.shortcut(parts[-1], self.swish(self.swish(parts[-1], middle or half, 3), half, 3)))
+        return self.swish(self.concat(*parts), filters)
+
+    def attention(self, x, heads, key, value, areas=1):
+        """With the positional convolution of its values."""
+        inputs = self.split(
+            self.conv(x, heads * (2 * key + value), activation="linear"), *[heads * key] * 2, heads * value
+        )
+        mixed = self.add(ops.Attention(heads, key**-0.5, areas), *inputs)
+        return self.shortcut(mixed, self.conv(inputs[2], heads * value, 3, activation="linear", groups=heads * value))
+
+    def distance_head(self, x, classes, bins):
+        channels = self.nodes[x].shape.channels
+        boxes = self.conv(self.swish(self.swish(x, 16, 3), 16, 3, groups=4), 4 * bins, activation="linear")
+        logits = self.conv(self.swish(self.swish(x, channels, 3, groups=channels), 24), classes, activation="linear")
+        return self.concat(boxes, logits)
 
 
 def some_input(graph, batch, seed=1):
@@ -144,6 +176,21 @@ def activations():
     )
 
 
+def newer_yolo(bins=1):
+    """C2f, SPPF, attention, an upsample of a map with two readers, and heads of distances."""
+    net = Net(3, 24, 40)
+    fine = net.c2f(net.swish(0, 32, 3, 2), 32, 2)
+    pools = [net.swish(net.swish(fine, 32, 3, 2), 16)]
+    for _ in range(3):
+        pools.append(net.pool(pools[-1], 5, 1))
+    x = net.swish(net.concat(*pools), 32)
+    coarse = net.shortcut(x, net.conv(net.attention(x, 2, 8, 16), 32, activation="linear"))
+    fine = net.c2f(net.concat(net.add(ops.Upsample(2), coarse), fine), 32, middle=8)
+    coarse = net.c2f(net.concat(net.swish(fine, 16, 3, 2), coarse), 48)
+    heads = [net.distance_head(level, 11, bins) for level in (fine, coarse)]
+    return net.finish(*heads, detector=Detector((DistanceHead(11, bins), DistanceHead(11, bins))))
+
+
 def int8_pools():
     """Pools, upsampling and a copy, each between two convolutions that can be int8."""
     net = Net(8, 9, 11)
@@ -152,8 +199,21 @@ def int8_pools():
     return net.finish(*(net.conv(value, 7) for value in moved))
 
 
-CASES = (csp, tiny, two_heads, pruned, mobile, grouped, reused_values, resampling, classifier, rearranging, activations)
-INT8_CASES = (csp, tiny, two_heads, pruned, mobile, reused_values, resampling, int8_pools)
+CASES = (
+    csp,
+    tiny,
+    two_heads,
+    pruned,
+    mobile,
+    grouped,
+    reused_values,
+    resampling,
+    classifier,
+    rearranging,
+    activations,
+    newer_yolo,
+)
+INT8_CASES = (csp, tiny, two_heads, pruned, mobile, reused_values, resampling, int8_pools, newer_yolo)
 
 
 def random_graph(seed):

@@ -1,5 +1,6 @@
 """The fused plan, run in NumPy through a real arena that starts as NaN, gives what the plain graph gives."""
 
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from darkserve.formats.darknet.network import read_network
 from darkserve.graph import ops
+from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.dtype import DType
 from darkserve.graph.fused import DepthwiseBlock, FusedConv, PoolPyramid
 from darkserve.graph.passes import optimise, optimise_for_tensor_cores
@@ -45,13 +47,38 @@ def run_plan(plan, x, steps):
     return [read(view) for view in plan.outputs]
 
 
+def lagging(plan):
+    """The steps, with the side branches as late as can be."""
+    return sorted(plan.steps, key=lambda step: step.branch > 0)
+
+
+def end_to_end(outputs):
+    return np.hstack([output.reshape(len(output), -1) for output in outputs])
+
+
+def check_plan(plan, x, want):
+    for steps in plan.steps, lagging(plan):
+        np.testing.assert_allclose(end_to_end(run_plan(plan, x, steps)), end_to_end(want), rtol=1e-4, atol=1e-4)
+
+
+def with_every_chain(plan):
+    """Each chain is as long as it can be, whatever that costs."""
+
+    def kind(number):
+        step = plan.steps[number]
+        return can_link(step) and (step.branch, step.inputs[0].shape[1:])
+
+    runs = [list(numbers) for linked, numbers in groupby(range(len(plan.steps)), kind) if linked]
+    return Linker(plan).linked([range(run[0], run[-1] + 1) for run in runs])
+
+
 def check(graph, kind=np.float32):
     x = cases.some_input(graph, 2).astype(kind)
+    want = graph.run(x)
     optimised = optimise(graph)
     for plan in make_plan(graph), make_plan(optimised), make_plan(optimise_for_tensor_cores(optimised), DType.FP16):
-        for steps in plan.steps, sorted(plan.steps, key=lambda step: step.aside):  # the side stream may lag
-            for got, want in zip(run_plan(plan, x, steps), graph.run(x), strict=True):
-                np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+        check_plan(plan, x, want)
+    check_plan(with_every_chain(plan), x, want)
 
 
 @pytest.mark.parametrize("case", cases.CASES)
@@ -80,6 +107,27 @@ def test_pools_and_upsampling_are_fused():
     assert [op.sizes for op in found if isinstance(op, PoolPyramid)] == [(5, 9, 13)]
     assert {type(op) for op in found} == {FusedConv, PoolPyramid}
     assert sum(isinstance(op, DepthwiseBlock) for op in planned_ops(cases.mobile())) == 4
+
+
+@pytest.mark.parametrize("bins", [1, 16])
+def test_a_newer_yolo_needs_no_copy_upsample_or_addition_of_its_own(bins):
+    found = planned_ops(cases.newer_yolo(bins))
+    assert [type(op) for op in found if not isinstance(op, FusedConv)] == [PoolPyramid, ops.Attention]
+    assert [op.sizes for op in found if isinstance(op, PoolPyramid)] == [(5, 9, 13)]
+
+
+def test_the_two_branches_of_each_head_run_side_by_side():
+    plan = make_plan(optimise(cases.newer_yolo()))
+    writers = [next(step for step in plan.steps if step.outputs == (view,)) for view in plan.outputs]
+    assert [step.branch for step in writers] == [1, 2, 1, 0]
+    assert sum(step.branch > 0 for step in plan.steps) == 9
+
+
+def test_a_chain_reads_and_writes_only_what_crosses_its_ends():
+    net = cases.Net(32, 8, 8)
+    (step,) = with_every_chain(make_plan(optimise(net.finish(net.c2f(0, 32, 2))), DType.FP16)).steps
+    assert [view.shape.channels for view in step.inputs + step.outputs] == [32, 32]
+    assert len(step.op.links) == 6
 
 
 def test_a_map_that_a_route_reads_is_not_pooled_away():

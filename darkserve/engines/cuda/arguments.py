@@ -78,6 +78,35 @@ class Pyramid(Structure):
     _fields_ = (("outputs", Map * 3), ("reaches", c_int * 3), ("levels", c_int), ("pieces", Divisor))
 
 
+class Attention(Structure):
+    _fields_ = (
+        *_fields(Map, "queries keys values out"),
+        ("overflow", Pointer),
+        *_fields(Divisor, "parts areas"),
+        ("tokens", c_int),
+        ("scale", c_float),
+    )
+
+
+class LinkWeights(Structure):
+    _fields_ = (*_fields(Pointer, "filters bias"), ("pitch", c_int))
+
+
+@cache
+def chain_type(inputs: int, outputs: int, links: int) -> type[Structure]:
+    class Chain(Structure):
+        _fields_ = (
+            ("inputs", Map * inputs),
+            ("outputs", Map * outputs),
+            ("weights", LinkWeights * links),
+            ("overflow", Pointer),
+            *_fields(c_int, "tiles backwards"),
+            *_fields(Divisor, "across down"),
+        )
+
+    return Chain
+
+
 class Packed(Structure):
     _fields_ = (
         *_fields(Pointer, "words levels starts"),
@@ -106,11 +135,11 @@ class Job(Structure):
 
 class Head(Structure):
     _fields_ = (
-        ("map", Map),
+        *_fields(Map, "map class_logits"),
         ("anchors", Pointer),
         *_fields(Divisor, "slots side"),
         *_fields(c_int, "first_box lines classes entries objectness_entry scoring"),
-        *_fields(c_int, "flat activated squared gaussian background"),
+        *_fields(c_int, "flat activated squared gaussian background linear_xy bins"),
         *_fields(c_float, "scale_xy centre_shift least_objectness"),
     )
 
@@ -120,7 +149,7 @@ def detector_type(heads: int) -> type[Structure]:
     class Detector(Structure):
         _fields_ = (
             *_fields(Pointer, "class_map parents groups child_groups group_starts"),
-            *_fields(c_int, "boxes classes input_width input_height"),
+            *_fields(c_int, "boxes classes input_width input_height halves_margins"),
             ("distance_power", c_float),
             ("heads", Head * heads),
         )

@@ -245,9 +245,10 @@ class CudaEngine:
             request = self._make_resident(x)
             launches, context = network.launches(request)[1], network.context(request.dtype, request.batch)
             times = time_launches(self._gpu, launches, network.workspace.stream, rounds=3)
+        steps = network.plan(request.dtype, request.batch).steps
         return [
             KernelTime(step.layer, launch.function, time, step_flops(step) * len(x), step_bytes(step, context))
-            for step, launch, time in zip(network.plans[network.dtype].steps, launches, times, strict=True)
+            for step, launch, time in zip(steps, launches, times, strict=True)
         ]
 
     def keep_shadow(self, keep: bool) -> None:

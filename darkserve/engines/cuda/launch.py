@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from darkserve.engines.cuda.arch import DeviceProperties
 from darkserve.engines.cuda.arguments import Divisor, Map, Pointer
@@ -11,12 +11,18 @@ from darkserve.graph.plan import View
 
 RESERVED_SHARED_BYTES = 1024  # which the system takes for each block
 
+Constant: TypeAlias = "int | str | tuple[Constant, ...]"
+
 
 class Module(NamedTuple):
-    """A file under kernels/ with its constants: numbers, or the names of activations, which become functions."""
+    """A file under kernels/ with its constants.
+
+    A number becomes a macro, and a tuple of them, however nested, one in braces. The name of an activation becomes a
+    function, and a tuple of names a template that takes the index.
+    """
 
     file: str
-    constants: tuple[tuple[str, int | str], ...]
+    constants: tuple[tuple[str, Constant], ...]
 
 
 class TensorMap(NamedTuple):
@@ -85,7 +91,7 @@ class LaunchContext:
     batch: int
     arena: int
     overflow: int  # an int for each image
-    split_scratch: tuple[SplitScratch, ...]  # the main branch's, then that of the steps that run aside
+    split_scratch: tuple[SplitScratch, ...]  # for each branch
     filters: Mapping[object, Span]  # by the operation that owns them, in this precision
     tables: Mapping[object, Span]  # biases, indices and int8 filters, which are the same in any precision
 
@@ -104,8 +110,15 @@ class LaunchContext:
     def table(self, owner: object) -> Pointer:
         return Pointer(self.tables[owner].address)
 
-    def module(self, file: str, **constants: int | str) -> Module:
+    def module(self, file: str, **constants: Constant) -> Module:
         return Module(file, (("HALF", self.dtype is DType.FP16), *constants.items()))
+
+
+def claimed_bytes(device: DeviceProperties, needed: int, residents: int) -> int:
+    """Blocks that start early go wherever there is room. Long-lived ones must leave none for one too many."""
+    if not device.arch.dependent_launch:
+        return needed
+    return max(needed, min(device.multiprocessor_shared_bytes // (residents + 1), device.arch.shared_bytes))
 
 
 def blocks(count: int, size: int) -> int:

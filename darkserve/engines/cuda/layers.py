@@ -1,6 +1,7 @@
 """The launch for each step that is not a convolution."""
 
 from darkserve.engines.cuda.arguments import Divisor, Map, Pointer, Pyramid, Window
+from darkserve.engines.cuda.attention import attention_launch
 from darkserve.engines.cuda.launch import Launch, LaunchContext, Module, blocks
 from darkserve.graph import ops
 from darkserve.graph.dtype import VECTOR, DType
@@ -63,6 +64,8 @@ def layer_launch(step: Step, context: LaunchContext) -> Launch:
             return launch(pooling, f"{op.kind}_pool", vectors, *maps, *out, Window(*op.size, *op.stride, *op.before, 1))
         case PoolPyramid():
             return _pyramid(op, step, context, pooling)
+        case ops.Attention():
+            return attention_launch(op, step, context)
         case ops.ChannelNorm():
             kind = CHANNEL_NORMS.index(op.kind)
             return launch(normalisation, "channel_norm", 32 * pixels, *maps, *out, kind, float(op.epsilon))

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from darkserve.engines.cuda import driver
-from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem, Variant
+from darkserve.engines.cuda.chaining import typical_batch, with_chains
+from darkserve.engines.cuda.convolutions import AnyProblem
+from darkserve.engines.cuda.convolutions.problem import Neighbours, Variant
 from darkserve.engines.cuda.launch import Launch, LaunchContext
 from darkserve.engines.cuda.pre_post import Purpose, pre_post_launches
 from darkserve.engines.cuda.schedule import graph_nodes, make_plans, plan_launches, problems
@@ -17,7 +19,7 @@ from darkserve.graph.dtype import DType
 from darkserve.graph.fused import round_up
 from darkserve.graph.graph import Graph
 from darkserve.graph.int8 import as_int8
-from darkserve.graph.plan import Step
+from darkserve.graph.plan import Plan, Step
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class Network:
     def _load(self, precision: Precision) -> None:
         self.precision, self.dtype = precision, DType.FP32 if precision == "fp32" else DType.FP16
         self.plans = make_plans(as_int8(self.graph) if precision == "int8" else self.graph)
+        self._chained: dict[int, Plan] = {}
         self.weights = Weights(self.workspace.gpu, self.graph, self.plans[DType.FP32], self.dtype)
 
     @property
@@ -67,18 +70,29 @@ class Network:
             self._fp32_twin = self._fp32_twin or Network(self.graph, "fp32", self.workspace)
             return self._fp32_twin
 
+    def plan(self, dtype: DType, batch: int) -> Plan:
+        if dtype is DType.FP32:
+            return self.plans[dtype]
+        typical = typical_batch(batch)
+        if typical not in self._chained:
+            context = LaunchContext(self.workspace.gpu.properties, dtype, typical, 0, 0, (), {}, {})
+            self._chained[typical] = with_chains(self.plans[dtype], context)
+        return self._chained[typical]
+
     def context(self, dtype: DType, batch: int) -> LaunchContext:
         """Its addresses hold for as long as the workspace's lock is held."""
         workspace = self.workspace
+        size = self.plan(dtype, batch).size
         with workspace.lock:
-            workspace.reserve(self, self.plans[dtype].size * batch, batch)
+            workspace.reserve(self, size * batch, batch)
             addresses = workspace.arena, workspace.header, workspace.split_scratch
             weights = self.weights.filters(dtype), self.weights.tables()
         return LaunchContext(workspace.gpu.properties, dtype, batch, *addresses, *weights)
 
     def launches(self, request: Request) -> tuple[list[Launch], list[Launch], list[Launch]]:
         """Those before the network, the network's own, and those after it."""
-        plan, context = self.plans[request.dtype], self.context(request.dtype, request.batch)
+        plan = self.plan(request.dtype, request.batch)
+        context = self.context(request.dtype, request.batch)
         scratch = self.workspace.scratch
         before, after = pre_post_launches(request.purpose, self.graph, plan, context, scratch, request.yuv)
         return before, plan_launches(plan, context, self.workspace.tuner.choice), after
@@ -92,12 +106,12 @@ class Network:
     def tune(self, batches: Iterable[int]) -> None:
         """Times the contenders for the convolutions that have no measured choice yet, until the time is up."""
         workspace = self.workspace
-        unknown: dict[Problem, Step] = {}
+        unknown: dict[AnyProblem, Step] = {}
         for batch in batches:
-            found = problems(self.plans[self.dtype], self.context(self.dtype, batch))
+            found = problems(self.plan(self.dtype, batch), self.context(self.dtype, batch))
             unknown |= {problem: step for problem, step in found.items() if workspace.tuner.undecided(problem)}
 
-        def launches(problem: Problem) -> dict[Variant, Launch]:
+        def launches(problem: AnyProblem) -> dict[Variant, Launch]:
             step, context = unknown[problem], self.context(self.dtype, problem.batch)
             return {variant: variant.launch(problem, step, context, Neighbours()) for variant in contenders(problem)}
 
@@ -150,7 +164,8 @@ class Network:
         return self._cuda_graphs[request]
 
     def _build(self, request: Request) -> driver.Graph:
-        return self.workspace.gpu.graph(graph_nodes(self.plans[request.dtype], *self.launches(request)))
+        plan = self.plan(request.dtype, request.batch)
+        return self.workspace.gpu.graph(graph_nodes(plan, *self.launches(request)))
 
     def park(self) -> None:
         with self.workspace.lock:

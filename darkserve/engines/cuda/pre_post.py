@@ -5,7 +5,7 @@ from ctypes import sizeof
 from typing import Literal, NamedTuple
 
 from darkserve.engines.cuda.arguments import Chroma, Job, Pointer
-from darkserve.engines.cuda.heads import detector_argument
+from darkserve.engines.cuda.heads import detector_argument, head_constants
 from darkserve.engines.cuda.launch import Launch, LaunchContext, blocks
 from darkserve.engines.engine import MAX_CANDIDATES
 from darkserve.graph.dtype import VECTOR, DType
@@ -97,7 +97,7 @@ def _to_planes(views: Sequence[View], context: LaunchContext) -> list[Launch]:
 
 def _detect(graph: Graph, plan: Plan, context: LaunchContext, scratch: int) -> list[Launch]:
     detector = detector_argument(graph, plan, context)
-    module = context.module("detect", HEADS=len(plan.outputs), MAX_CANDIDATES=MAX_CANDIDATES)
+    module = context.module("detect", **head_constants(graph), MAX_CANDIDATES=MAX_CANDIDATES)
     common = detector, _jobs(context), Pointer(Header(context.overflow, context.batch).counts), Pointer(scratch)
     # Enough warps to fill the card, so that few boxes queue for one: a walk down a tree is long.
     warps = min(detector.boxes, max(blocks(detector.boxes, 32), 32 * context.device.multiprocessors // context.batch))
@@ -110,6 +110,6 @@ def _detect(graph: Graph, plan: Plan, context: LaunchContext, scratch: int) -> l
 
 def _box_table(graph: Graph, plan: Plan, context: LaunchContext) -> Launch:
     detector = detector_argument(graph, plan, context)
-    module = context.module("box_table", HEADS=len(plan.outputs), DISTANCES=False)
+    module = context.module("box_table", **head_constants(graph))
     grid = blocks(32 * detector.boxes, THREADS), context.batch
     return Launch(module, "box_table", grid, THREADS, (detector, _jobs(context), Pointer(context.overflow)))

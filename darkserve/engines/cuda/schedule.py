@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 
+from darkserve.engines.cuda.convolutions import AnyProblem, problem_of
+from darkserve.engines.cuda.convolutions.chain import Chained
 from darkserve.engines.cuda.convolutions.gemm import Gemm
 from darkserve.engines.cuda.convolutions.hopper import Hopper
 from darkserve.engines.cuda.convolutions.patch import Patch
-from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem, Variant
+from darkserve.engines.cuda.convolutions.problem import Neighbours, Variant
 from darkserve.engines.cuda.launch import Launch, LaunchContext, Node, Span
 from darkserve.engines.cuda.layers import layer_launch
 from darkserve.graph.dtype import DType
 from darkserve.graph.fused import convolutions
 from darkserve.graph.graph import Graph
 from darkserve.graph.passes import optimise, optimise_for_tensor_cores
-from darkserve.graph.plan import Plan, Step, make_plan
+from darkserve.graph.plan import Plan, Step, dependencies, make_plan
 
 PREFETCH_SHARE = 3  # more than a third of L2 would push the activations out
 
@@ -24,18 +26,18 @@ def make_plans(graph: Graph) -> dict[DType, Plan]:
     return {DType.FP32: make_plan(optimised), DType.FP16: make_plan(further, DType.FP16)}
 
 
-def problems(plan: Plan, context: LaunchContext) -> dict[Problem, Step]:
-    return {Problem.of(step, context): step for step in plan.steps if convolutions(step.op)}
+def problems(plan: Plan, context: LaunchContext) -> dict[AnyProblem, Step]:
+    return {problem_of(step, context): step for step in plan.steps if convolutions(step.op)}
 
 
-def plan_launches(plan: Plan, context: LaunchContext, choose: Callable[[Problem], Variant]) -> list[Launch]:
+def plan_launches(plan: Plan, context: LaunchContext, choose: Callable[[AnyProblem], Variant]) -> list[Launch]:
     upcoming = iter([context.filters[convs[0]] for step in plan.steps if (convs := convolutions(step.op))][1:])
     launches, went_backwards = [], False
     for step in plan.steps:
         if convolutions(step.op):
-            problem, filters = Problem.of(step, context), next(upcoming, Span(0, 0))
+            problem, filters = problem_of(step, context), next(upcoming, Span(0, 0))
             variant = choose(problem)
-            went_backwards = isinstance(variant, Gemm | Hopper | Patch) and not went_backwards
+            went_backwards = isinstance(variant, Gemm | Hopper | Patch | Chained) and not went_backwards
             prefetched = min(filters.bytes, context.device.l2_bytes // PREFETCH_SHARE)
             neighbours = Neighbours(went_backwards, Span(filters.address, prefetched))
             launches.append(variant.launch(problem, step, context, neighbours))
@@ -62,24 +64,28 @@ def step_bytes(step: Step, context: LaunchContext) -> int:
 
 
 def graph_nodes(plan: Plan, before: list[Launch], own: list[Launch], after: list[Launch]) -> list[Node]:
-    """A main branch, and one for the steps that run aside, which joins it when the network is done."""
+    """A run of nodes for each of the plan's branches. They join when the network is done."""
     nodes: list[Node] = []
 
     def add(launch: Launch, waits: tuple[int, ...], early: bool = False) -> tuple[int, ...]:
         nodes.append(Node(launch, waits, early))
         return (len(nodes) - 1,)
 
-    main: tuple[int, ...] = ()
-    side, was_aside = main, False
+    start: tuple[int, ...] = ()
     for launch in before:
-        main = add(launch, main)
-    for step, launch in zip(plan.steps, own, strict=True):
-        if not step.aside:
-            main = add(launch, main, early=True)
-        else:
-            side = add(launch, side, early=True) if was_aside else add(launch, side + main)
-        was_aside = step.aside
-    main += side
+        start = add(launch, start)
+    ends = {0: start}  # the last node of each branch
+    awaited: dict[tuple[int, int], int] = {}  # for a branch and another: the other's last step that it has waited for
+    for step, launch, needs in zip(plan.steps, own, dependencies(plan.steps), strict=True):
+        forks = {}
+        for source in sorted(needs):
+            other = plan.steps[source].branch
+            if other != step.branch and source > awaited.get((step.branch, other), -1):
+                awaited[step.branch, other] = source
+                forks[other] = len(before) + source
+        previous = ends.get(step.branch, () if forks else start)
+        ends[step.branch] = add(launch, (*previous, *forks.values()), early=step.branch in ends and not forks)
+    last = tuple(node for end in ends.values() for node in end)
     for launch in after:
-        main = add(launch, main)
+        last = add(launch, last)
     return nodes

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from darkserve.engines.cuda import cache, driver
-from darkserve.engines.cuda.convolutions import variants
-from darkserve.engines.cuda.convolutions.problem import Problem, Variant
+from darkserve.engines.cuda.convolutions import AnyProblem, variants
+from darkserve.engines.cuda.convolutions.problem import Variant
 from darkserve.engines.cuda.driver import Gpu, Stream
 from darkserve.engines.cuda.launch import Launch, Node
 from darkserve.engines.cuda.source import kernels_digest
@@ -24,7 +24,7 @@ REPORT_SECONDS = 5.0
 RUN = min(16, usable_cores())  # problems whose kernels are compiled side by side, between looks at the clock
 
 
-def contenders(problem: Problem) -> list[Variant]:
+def contenders(problem: AnyProblem) -> list[Variant]:
     """The likeliest, and the likeliest of each other kernel, since the cost model compares those least well."""
     ranked = variants(problem)
     leaders = {type(variant): variant for variant in reversed(ranked)}.values()
@@ -36,7 +36,7 @@ def contenders(problem: Problem) -> list[Variant]:
     return list(dict.fromkeys(hopeful(ranked[:CONTENDERS], HOPELESS) + others))
 
 
-def within_time(problems: Sequence[Problem]) -> Iterator[Sequence[Problem]]:
+def within_time(problems: Sequence[AnyProblem]) -> Iterator[Sequence[AnyProblem]]:
     """Runs of the problems, for as long as tuning may take."""
     started = reported = time.monotonic()
     for done in range(0, len(problems), RUN):
@@ -60,33 +60,33 @@ def time_launches(
     return [min(column) for column in zip(*times, strict=True)]
 
 
-def repeats_for(problem: Problem) -> int:
+def repeats_for(problem: AnyProblem) -> int:
     return min(REPEATS, max(1, round(LONG_CLOCKS / variants(problem)[0].cost(problem))))
 
 
 class Tuner:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._measured: dict[Problem, Variant | None] = {}
+        self._measured: dict[AnyProblem, Variant | None] = {}
 
-    def measured(self, problem: Problem) -> Variant | None:
+    def measured(self, problem: AnyProblem) -> Variant | None:
         """A stored choice counts only if it still names one of the problem's variants."""
         if problem not in self._measured:
             name = cache.fetch(_key(problem))
             self._measured[problem] = next((v for v in variants(problem) if repr(v).encode() == name), None)
         return self._measured[problem]
 
-    def undecided(self, problem: Problem) -> bool:
+    def undecided(self, problem: AnyProblem) -> bool:
         return not self.measured(problem) and len(contenders(problem)) > 1
 
-    def choice(self, problem: Problem) -> Variant:
+    def choice(self, problem: AnyProblem) -> Variant:
         return self.measured(problem) or variants(problem)[0]
 
-    def measure(self, problem: Problem, launches: dict[Variant, Launch], stream: Stream) -> None:
+    def measure(self, problem: AnyProblem, launches: dict[Variant, Launch], stream: Stream) -> None:
         times = time_launches(self._gpu, list(launches.values()), stream, repeats=repeats_for(problem))
         self._measured[problem] = fastest = list(launches)[times.index(min(times))]
         cache.store(_key(problem), repr(fastest).encode())
 
 
-def _key(problem: Problem) -> str:
+def _key(problem: AnyProblem) -> str:
     return f"choice {kernels_digest()} {problem}"

@@ -17,6 +17,7 @@ from darkserve.engines.cuda.pre_post import SCRATCH_BYTES, Header
 from darkserve.engines.cuda.tuning import Tuner
 from darkserve.errors import DeviceMemoryError
 from darkserve.graph.fused import round_up
+from darkserve.graph.plan import BRANCHES
 from darkserve.system.resources import usable_cores
 
 SLOTS = 3  # one being filled, one on the device, one being read
@@ -120,9 +121,9 @@ class Workspace:
         self.staging_limit = max(STAGING_BYTES, min(MOST_STAGING_BYTES, gpu.memory_bytes // MOST_STAGING_SHARE))
         self.spares = Spares(min(MOST_SPARE_BYTES, gpu.memory_bytes // MOST_SPARE_SHARE))
         each = round_up(SplitScratch.size(gpu.properties), 256)
-        self._split_memory = Buffer(2 * each)
+        self._split_memory = Buffer(BRANCHES * each)
         self.split_scratch = tuple(
-            SplitScratch.at(self._split_memory.address + k * each, gpu.properties) for k in (0, 1)
+            SplitScratch.at(self._split_memory.address + k * each, gpu.properties) for k in range(BRANCHES)
         )
         driver.clear(self._split_memory.address, self._split_memory.size, self.stream)
         self._slots: LifoQueue[Slot] = LifoQueue()

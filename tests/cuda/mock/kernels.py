@@ -26,8 +26,8 @@ from darkserve.engines.resize import resize as resized
 from darkserve.engines.resize import rows_read
 from darkserve.graph import columns, ops
 from darkserve.graph.activations import activate
-from darkserve.graph.heads import AnchorHead, Detector, GridHead, WordTree
-from darkserve.graph.preprocessing import DARKNET, Preprocessing
+from darkserve.graph.heads import AnchorHead, Detector, DistanceHead, GridHead, WordTree
+from darkserve.graph.preprocessing import Preprocessing
 
 TensorMap = c_uint64  # its first word, in which the mock driver puts a number
 SUMMARY_BYTES = 32
@@ -96,6 +96,10 @@ def _with_channels(x, count):
     result = np.zeros((*x.shape[:-1], count), x.dtype)
     result[..., : x.shape[-1]] = x[..., :count]
     return result
+
+
+def _upsampled(x, factor):
+    return x.repeat(factor, 1).repeat(factor, 2)
 
 
 def _taps(x, window, height, width, outside=0):
@@ -173,12 +177,14 @@ def _epilogue(k, sums, out):
         x = x * k.array(out.sum_scales, np.float32, count)
     x = activate(constants["activation"], x + k.array(out.bias, np.float32, count))
     if constants["RESIDUAL"]:
-        residual = k.pixels(out.residual, out.residual_stride, x.shape, k.stored_as("INT8_RESIDUAL"))
+        factor = constants["RESIDUAL_UPSAMPLE"]
+        shape = len(x), x.shape[1] // factor, x.shape[2] // factor, count
+        residual = _upsampled(k.pixels(out.residual, out.residual_stride, shape, k.stored_as("INT8_RESIDUAL")), factor)
         scale = np.float32(out.residual_scale if constants["INT8_RESIDUAL"] else 1)
         x = activate(constants["residual_activation"], x + residual.astype(np.float32) * scale)
     if constants["POOL"]:
         x = _taps(x, Window(2, 2, 2, 2, 0, 0, 1), out.height.value, out.width.value // 2, -np.inf).max(axis=3)
-    x = x.repeat(constants["UPSAMPLE"], 1).repeat(constants["UPSAMPLE"], 2)
+    x = _upsampled(x, constants["UPSAMPLE"])
     for address, stride, part, inverse_scale in (
         (out.first, out.first_stride, x[..., : out.second_start], out.first_inverse_scale),
         (out.second, out.second_stride, x[..., out.second_start :], out.second_inverse_scale),
@@ -242,10 +248,12 @@ def _depthwise_sums(k, x, weights, window, size):
     return (taps * k.array(weights, k.element, *taps.shape[3:])).sum(axis=3)
 
 
-@kernel(Map, Map, Pointer, Pointer, Window, Divisor, Pointer, c_float)
-def depthwise(k, source, out, weights, bias, window, _runs, overflow, inverse_scale):
+@kernel(Map, Map, Pointer, Pointer, Window, Divisor, Pointer, c_float, Map)
+def depthwise(k, source, out, weights, bias, window, _runs, overflow, inverse_scale, residual):
     sums = _depthwise_sums(k, k.map(source), weights, window, (out.height.value, out.width.value))
     values = activate(k.constants["activation"], sums + k.array(bias, np.float32, sums.shape[-1]))
+    if k.constants["RESIDUAL"]:
+        values = activate(k.constants["residual_activation"], values + k.map(residual))
     k.store(k.map(out, k.stored_as("INT8_OUTPUT")), values, overflow, inverse_scale)
 
 
@@ -260,7 +268,54 @@ def depthwise_block(k, source, weights, window, out):
     _epilogue(k, _products(k, x, weights.project, counts[1], 2 * weights.project_pitch, POINTWISE, size), out)
 
 
+@kernel(lambda constants: arguments.chain_type(*(len(constants[name]) for name in ("INPUTS", "OUTPUTS", "LINKS"))))
+def conv_chain(k, chain):
+    """Shared memory holds a whole map for each plane, by its offset."""
+    constants = k.constants
+    images = chain.tiles // (chain.across.value * chain.down.value)
+    size = chain.outputs[0].height.value, chain.outputs[0].width.value
+    shared = {}
+
+    def read(planes):
+        return np.concatenate([shared[planes.offset + n * planes.step] for n in range(planes.planes)], axis=-1)
+
+    def write(planes, x):
+        shared.update({planes.offset + n * planes.step: x[..., 8 * n : 8 * n + 8] for n in range(planes.planes)})
+
+    for source, planes, factor in zip(chain.inputs, constants["INPUTS"], constants["UPSAMPLES"], strict=True):
+        write(planes, _upsampled(k.map(source, images=images), factor))
+    ends = [stage.first_source for stage in constants["STAGES"][1:]] + [None]
+    for stage, end in zip(constants["STAGES"], ends, strict=True):
+        link = constants["LINKS"][stage.link]
+        weights = chain.weights[stage.link]
+        window = Window(link.size, link.size, 1, 1, link.size // 2, link.size // 2, 1)
+        x = np.concatenate([read(planes) for planes in constants["SOURCES"][stage.first_source : end]], axis=-1)
+        own = slice(8 * stage.first_plane, 8 * (stage.first_plane + stage.target.planes))
+        if link.depthwise:
+            taps = k.array(weights.filters, k.element, link.size**2, 8 * link.planes)[:, own]
+            sums = (_taps(x, window, *size) * taps).sum(axis=3)
+        else:
+            sums = _products(k, x, weights.filters, -(-link.planes // 4) * 32, 2 * weights.pitch, window, size)[
+                ..., own
+            ]
+        x = activate(constants["activation"][stage.link], sums + k.array(weights.bias, np.float32, own.stop)[own])
+        if stage.residual.planes:
+            x = activate(constants["residual_activation"][stage.link], x + read(stage.residual))
+        write(stage.target, x.astype(k.element))
+        k.flag(chain.overflow, read(stage.target))
+    for out, planes in zip(chain.outputs, constants["OUTPUTS"], strict=True):
+        k.store(k.map(out, images=images), read(planes))
+
+
 # Other layers
+
+
+@kernel(arguments.Attention)
+def attention(k, given):
+    heads = k.grid[2] // (given.areas.value * given.parts.value)
+    op = ops.Attention(heads, given.scale * float(np.log(2)), given.areas.value)
+    mixed = op.run(*map(k.planes, (given.queries, given.keys, given.values)))
+    k.store(k.map(given.out), mixed.transpose(0, 2, 3, 1), given.overflow)
 
 
 @kernel(lambda constants: Map * constants["TERMS"], Map, Pointer, Pointer)
@@ -279,7 +334,7 @@ def multiply(k, source, gate, out, overflow):
 
 @kernel(Map, Map, Pointer, Divisor)
 def upsample(k, source, out, _overflow, factor):
-    k.store(k.map(out), k.map(source).repeat(factor.value, 1).repeat(factor.value, 2))
+    k.store(k.map(out), _upsampled(k.map(source), factor.value))
 
 
 @kernel(Map, Map, Pointer, c_int)
@@ -419,9 +474,11 @@ def find_candidates(k, _detector, _jobs, counts, scratch):
 
 def _head(k, head):
     scoring = ("logistic", "softmax", "tree", "logistic")[head.scoring]
+    if head.bins:
+        return DistanceHead(head.classes, head.bins)
     if head.flat:
         return GridHead(head.classes, head.side.value, head.slots.value, bool(head.squared), scoring == "softmax")
-    names = "scale_xy", "activated", "gaussian", "centre_shift", "least_objectness", "background"
+    names = "scale_xy", "activated", "gaussian", "centre_shift", "least_objectness", "background", "linear_xy"
     return AnchorHead(
         head.classes,
         k.array(head.anchors, np.float32, head.slots.value, 2),
@@ -438,9 +495,10 @@ def _graph_and_outputs(k, detector, images):
         detector=Detector(heads, distance_power=None if power < 0 else power, class_map=class_map),
         tree=WordTree(k.array(detector.parents, np.int32, heads[0].classes), ()) if detector.parents else None,
         input_shape=ops.Shape(0, detector.input_height, detector.input_width),
-        preprocessing=DARKNET,
+        preprocessing=Preprocessing(placement="darknet" if detector.halves_margins else "centre"),
     )
-    return graph, [k.planes(head.map, images) for head in detector.heads]
+    maps = [(head.map, head.class_logits) if head.bins else (head.map,) for head in detector.heads]
+    return graph, [np.concatenate([k.planes(part, images) for part in parts], axis=1) for parts in maps]
 
 
 @kernel(_detector, Pointer, Pointer, names=["box_table"])

@@ -1,6 +1,7 @@
 """kernels/depthwise.cu and depthwise_block.cu: a depthwise convolution alone, or between two 1x1 convolutions."""
 
 from collections.abc import Iterator
+from math import hypot
 from typing import NamedTuple
 
 from darkserve.engines.cuda.arguments import BlockWeights, Divisor, Pointer
@@ -25,7 +26,7 @@ class Depthwise(NamedTuple):
         span = (self.run - 1) * problem.stride[1] + problem.size[1]
         instructions = 8 * problem.taps * (self.run + 1) + 14 * problem.size[0] * span + 60
         waves = blocks(problem.batch * self._threads(problem), THREADS * problem.device.multiprocessors)
-        return (waves + 3) * instructions
+        return hypot((waves + 3) * instructions, problem.memory_clocks) + 2500
 
     def launch(self, problem: Problem, step: Step, context: LaunchContext, neighbours: Neighbours) -> Launch:
         conv = final_conv(step).conv
@@ -35,19 +36,16 @@ class Depthwise(NamedTuple):
             **shape,
             RUN=self.run,
             INT8_OUTPUT=problem.output_dtype is DType.INT8,
+            RESIDUAL=problem.residual_activation is not None,
             activation=conv.activation,
+            residual_activation=problem.residual_activation or "linear",
         )
         maps = context.map(step.inputs[0]), context.map(step.outputs[0])
         weights = Pointer(context.filters[conv].address), context.table(conv)
         runs = Divisor.of(blocks(problem.output.width, self.run))
         grid = blocks(self._threads(problem), THREADS), context.batch
-        return Launch(
-            module,
-            "depthwise",
-            grid,
-            THREADS,
-            (*maps, *weights, problem.window(), runs, Pointer(context.overflow), inverse_scales(step)[0]),
-        )
+        epilogue = Pointer(context.overflow), inverse_scales(step)[0], context.map(step.inputs[-1])
+        return Launch(module, "depthwise", grid, THREADS, (*maps, *weights, problem.window(), runs, *epilogue))
 
 
 class Block(NamedTuple):

@@ -101,7 +101,7 @@ class Gemm:
         conv = final_conv(step).conv
         layout, element = filter_layout(conv, step.inputs[0].padded_channels), step.inputs[0].dtype.bytes
         pieces = layout.channels * element // 16
-        steps, scratch = blocks(problem.taps * pieces * 16, self.row_bytes), context.split_scratch[step.aside]
+        steps, scratch = blocks(problem.taps * pieces * 16, self.row_bytes), context.split_scratch[step.branch]
         taps, step_pieces = divmod(self.row_bytes // 16, pieces)
         counts = blocks(problem.output.channels, self.columns), pieces, conv.size[1], len(conv.weights) // conv.groups
         gemm = arguments.Gemm(

@@ -175,6 +175,13 @@ LARGE_TILES = (
     Hopper(1, 2, 64, consumers=3),
     Hopper(1, 2, 32, consumers=4),
 )
+# For layers of 65 to 96 filters, such as the classes' branch of a head.
+TILES_OF_96 = (
+    Hopper(1, 2, 96, consumers=3),
+    Hopper(1, 3, 96, consumers=2),
+    Hopper(1, 1, 96, consumers=4),
+    Hopper(1, 1, 96, residents=2),
+)
 BF16X3_TILES = (
     Hopper(2, 1, 128),
     Hopper(3, 1, 128),
@@ -207,5 +214,7 @@ def variants(problem: Problem) -> Iterator[Hopper]:
         and reach < 128
         and all(abs(n) < 128 for corner in _corners(problem) for n in corner)
     ):
-        large = BF16X3_TILES if problem.bf16x3 else LARGE_TILES
+        large: tuple[Hopper, ...] = BF16X3_TILES if problem.bf16x3 else LARGE_TILES
+        if 64 < problem.output.channels <= 96 and not problem.bf16x3:
+            large += TILES_OF_96
         yield from (tile for tile in dict.fromkeys(large + SMALL_TILES) if tile.accepts(problem))

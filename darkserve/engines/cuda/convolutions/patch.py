@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from darkserve.engines.cuda.arguments import Divisor, Patches
 from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem, final_conv, output_argument
-from darkserve.engines.cuda.launch import RESERVED_SHARED_BYTES, Launch, LaunchContext, blocks
+from darkserve.engines.cuda.launch import RESERVED_SHARED_BYTES, Launch, LaunchContext, blocks, claimed_bytes
 from darkserve.engines.cuda.layout import CHUNK, filter_layout
 from darkserve.graph.dtype import VECTOR, DType
 from darkserve.graph.fused import ConvPair, is_thin_3x3, round_up
@@ -44,12 +44,9 @@ class Patch(NamedTuple):
         )
 
     def _claimed_bytes(self, problem: Problem) -> int:
-        """Blocks that start early go wherever there is room. Long-lived ones must leave none for one too many."""
         device, residents, needed = problem.device, self._residents(problem), self.shared_bytes(problem)
         long_lived = self._counts(problem)[2] > 2 * self.groups * residents * device.multiprocessors
-        if device.arch.dependent_launch and long_lived and self.groups * residents < 4:
-            return max(needed, min(device.multiprocessor_shared_bytes // (residents + 1), device.arch.shared_bytes))
-        return needed
+        return claimed_bytes(device, needed, residents) if long_lived and self.groups * residents < 4 else needed
 
     def cost(self, problem: Problem) -> float:
         (height, width), columns = self._halo(problem), round_up(problem.output.channels, CHUNK)

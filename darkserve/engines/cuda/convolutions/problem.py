@@ -1,6 +1,6 @@
 """What the choice of a convolution kernel depends on, and the arguments that all those kernels share."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +13,12 @@ from darkserve.graph.ops import Pair, Pool, Shape, Upsample
 from darkserve.graph.plan import Step
 
 SPECIAL_FUNCTIONS = {"linear": 0, "relu": 0, "leaky": 0, "relu6": 0, "swish": 1}  # for each value; others take two
+
+
+def epilogue_clocks(activation: str, residual_activation: str | None) -> float:
+    """What one value's activations and store cost a multiprocessor."""
+    functions = sum(SPECIAL_FUNCTIONS.get(name, 2) for name in (activation, residual_activation or "linear"))
+    return max(functions / 16, 0.05)
 
 
 class First(NamedTuple):
@@ -42,6 +48,7 @@ class Problem(NamedTuple):
     block: bool
     activation: str
     residual_activation: str | None
+    residual_upsample: int
     pool: Pair | None  # the pooled height and width
     upsample: int
     first: First | None
@@ -62,7 +69,7 @@ class Problem(NamedTuple):
         geometry = conv.size, conv.stride, conv.padding, conv.dilation, conv.groups, is_depthwise(conv), block
         pool = step.outputs[0].shape[1:] if isinstance(resample, Pool) else None
         upsample = resample.factor if isinstance(resample, Upsample) else 1
-        epilogue = fused.conv.activation, fused.residual_activation, pool, upsample
+        epilogue = fused.conv.activation, fused.residual_activation, fused.residual_upsample, pool, upsample
         dtypes = step.inputs[0].dtype, DType.INT8 if fused.residual_scale else context.dtype, step.outputs[0].dtype
         setting = context.device, context.dtype, context.batch
         return cls._make((*setting, shape, padded, output, *geometry, *epilogue, first, *dtypes))
@@ -105,8 +112,7 @@ class Problem(NamedTuple):
 
     @property
     def epilogue_clocks(self) -> float:
-        """What one value's activation and store cost a multiprocessor."""
-        return max(SPECIAL_FUNCTIONS.get(self.activation, 2) / 16, 0.05)
+        return epilogue_clocks(self.activation, self.residual_activation)
 
     @property
     def residual_bytes(self) -> int:
@@ -116,7 +122,8 @@ class Problem(NamedTuple):
     @property
     def memory_clocks(self) -> float:
         """The time that moving the input and output once takes."""
-        result_bytes = self.upsample**2 / self.lines**2 * self.output_dtype.bytes + self.residual_bytes
+        result_bytes = self.upsample**2 / self.lines**2 * self.output_dtype.bytes
+        result_bytes += self.residual_bytes / self.residual_upsample**2
         moved = self.batch * (self.input.size * self.input_dtype.bytes + self.output.size * result_bytes)
         return moved / self.device.memory_bytes_per_clock / self.device.multiprocessors
 
@@ -133,6 +140,7 @@ class Problem(NamedTuple):
             "ROW_TILES": row_tiles,
             "CHUNKS": chunks,
             "RESIDUAL": self.residual_activation is not None,
+            "RESIDUAL_UPSAMPLE": self.residual_upsample,
             "POOL": self.pool is not None,
             "UPSAMPLE": self.upsample,
             "INT8": self.input_dtype is DType.INT8,
@@ -153,10 +161,10 @@ class Neighbours(NamedTuple):
 class Variant(Protocol):
     """One way to run a convolution. Its `repr` names it in the cache of measured choices."""
 
-    def cost(self, problem: Problem) -> float:
+    def cost(self, problem: Any) -> float:
         """An estimate in clock cycles."""
 
-    def launch(self, problem: Problem, step: Step, context: LaunchContext, neighbours: Neighbours) -> Launch: ...
+    def launch(self, problem: Any, step: Step, context: LaunchContext, neighbours: Neighbours) -> Launch: ...
 
 
 def final_conv(step: Step) -> FusedConv:

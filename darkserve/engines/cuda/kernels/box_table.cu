@@ -11,7 +11,7 @@ extern "C" __global__ void box_table(const IN_PLACE Detector detector, const Job
     if (box == 0 && lane == 0) summary->overflowed = overflow[image];
     const Slot slot(detector, image, box);
     const float4 place = slot.box();
-    const float confidence = slot.head->background ? 1 : slot.squash(*slot.confidence);
+    const float confidence = slot.head->background || slot.has_distances() ? 1 : slot.squash(*slot.confidence);
     const int columns = 5 + detector.classes;
     float* row = (float*)(summary + 1) + (long long)box * columns;
     for (int k = lane; k < columns; k += 32)

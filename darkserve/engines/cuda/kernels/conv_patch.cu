@@ -9,6 +9,7 @@
 //
 // Constants: GROUPS, RESIDENTS, WGMMA_PRODUCTS (else mma.sync), CHANNELS, STRIDE, FIRST_SIZE (or 0), FIRST_STRIDE,
 // FIRST_CHANNELS, and the epilogue's; function: first_activation.
+#include "copies.cuh"
 #include "epilogue.cuh"
 #include "pieces.cuh"
 #if WGMMA_PRODUCTS
@@ -56,36 +57,6 @@ DEVICE constexpr int slot_x(int place) { return STRIDE == 1 ? place : place < 9 
 
 DEVICE int source_slot(int pixel, int piece) {
     return pixel * PIXEL_PIECES + (PIXEL_PIECES % 8 ? piece : piece ^ pixel % 2 * 4);
-}
-
-template <class Bytes> struct Copy {
-    Bytes* target;
-    const void* source;
-    bool real;  // or zeros
-};
-
-// THREADS threads make the copies `describe(0)` to `describe(COUNT - 1)`. Before Ampere they go through registers,
-// several at a time, and are done on return.
-template <int COUNT, int THREADS, class Bytes, class Describe> DEVICE void copy_all(Describe describe) {
-#if ARCH >= 80
-    ROLLED for (unsigned index = threadIdx.x % THREADS; index < COUNT; index += THREADS) {
-        const Copy<Bytes> copy = describe(index);
-        copy_async<sizeof(Bytes)>(shared_address(copy.target), copy.source, copy.real);
-    }
-    commit_copies();
-#else
-    constexpr int TURNS = (COUNT + THREADS - 1) / THREADS, ROUNDS = (TURNS + 7) / 8;
-    constexpr int RUN = (TURNS + ROUNDS - 1) / ROUNDS;
-    ROLLED for (unsigned first = threadIdx.x % THREADS; first < COUNT; first += RUN * THREADS) {
-        Bytes staged[RUN];
-        UNROLL for (int k = 0; k < RUN; k++) {
-            const Copy<Bytes> copy = describe(first + k * THREADS);
-            staged[k] = load_or_zeros<Bytes>(copy.source, copy.real && first + k * THREADS < COUNT);
-        }
-        UNROLL for (int k = 0; k < RUN; k++)
-            if (first + k * THREADS < COUNT) *describe(first + k * THREADS).target = staged[k];
-    }
-#endif
 }
 
 // The warp group copies a rectangle of the map, with zeros outside it. `target(y, x, piece)` says where to.

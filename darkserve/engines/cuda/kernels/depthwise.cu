@@ -1,13 +1,14 @@
 // A depthwise convolution. A thread makes eight channels of RUN neighbouring pixels, so each load serves several taps.
 //
-// Constants: SIZE_Y, SIZE_X, STRIDE_X, DILATION, RUN, INT8_OUTPUT; function: activation.
+// Constants: SIZE_Y, SIZE_X, STRIDE_X, DILATION, RUN, RESIDUAL, INT8_OUTPUT;
+// functions: activation, residual_activation.
 #include "int8.cuh"
 
 constexpr int SPAN = (RUN - 1) * STRIDE_X + (SIZE_X - 1) * DILATION + 1;
 
 extern "C" __global__ void __launch_bounds__(128)
 depthwise(const Map in, const Map out, const Element* weights, const float* bias, const Window window,
-          const Divisor runs, int* overflow, float inverse_scale) {
+          const Divisor runs, int* overflow, float inverse_scale, const Map residual) {
     let_next_start();
     int index = blockIdx.x * blockDim.x + threadIdx.x;
     const int image = blockIdx.y, channel = 8 * in.vectors.split(index), x = RUN * runs.split(index), y = index;
@@ -31,8 +32,12 @@ depthwise(const Map in, const Map out, const Element* weights, const float* bias
     Narrower narrow;
     UNROLL for (int r = 0; r < RUN; r++) {
         UNROLL for (int n = 0; n < 8; n++) sums[r][n] = activation(sums[r][n]);
-        if (x + r < out.width.value)
-            Results(sums[r], inverse_scale, narrow).store(out.at(image, y, x + r) + channel / Results::PER_ELEMENT);
+        if (x + r >= out.width.value) continue;
+        if (RESIDUAL) {
+            const Vector other = load_vector(residual.at(image, y, x + r) + channel);
+            UNROLL for (int n = 0; n < 8; n++) sums[r][n] = residual_activation(sums[r][n] + other[n]);
+        }
+        Results(sums[r], inverse_scale, narrow).store(out.at(image, y, x + r) + channel / Results::PER_ELEMENT);
     }
     if (narrow.overflowed()) overflow[image] = 1;
 }

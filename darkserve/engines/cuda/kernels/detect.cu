@@ -1,6 +1,6 @@
 // Candidates, their ranking and non-maximum suppression; engines/postprocess.py is the specification.
 //
-// Constants: HEADS, MAX_CANDIDATES.
+// Constants: HEADS, DISTANCES, MAX_CANDIDATES.
 #include "heads.cuh"
 
 constexpr int CAPACITY = 2 * MAX_CANDIDATES;  // the slack lets the search for the best stop early
@@ -71,12 +71,12 @@ DEVICE void sort_descending(Key* keys, int size) {
     __syncthreads();
 }
 
-// As in Darknet, an odd letterbox margin is halved exactly.
 DEVICE float4 to_image(float4 box, const Detector& detector, const Job& job) {
     const float outer_x = detector.input_width, outer_y = detector.input_height;
     const float zoom_x = outer_x / job.placed_width, zoom_y = outer_y / job.placed_height;
-    return make_float4(box.x * zoom_x - (outer_x - job.placed_width) / 2 / job.placed_width,
-                       box.y * zoom_y - (outer_y - job.placed_height) / 2 / job.placed_height,
+    const float left = detector.halves_margins ? (outer_x - job.placed_width) / 2 : job.left;
+    const float top = detector.halves_margins ? (outer_y - job.placed_height) / 2 : job.top;
+    return make_float4(box.x * zoom_x - left / job.placed_width, box.y * zoom_y - top / job.placed_height,
                        box.z * zoom_x, box.w * zoom_y);
 }
 

@@ -11,11 +11,12 @@
 // The input, the residual and the output may each be int8. Integer sums become floats first, and results are
 // quantized last.
 //
-// Constants: ROW_TILES, CHUNKS, RESIDUAL, POOL, UPSAMPLE, INT8, INT8_RESIDUAL, INT8_OUTPUT;
+// Constants: ROW_TILES, CHUNKS, RESIDUAL, RESIDUAL_UPSAMPLE, POOL, UPSAMPLE, INT8, INT8_RESIDUAL, INT8_OUTPUT;
 // functions: activation, residual_activation.
 #pragma once
 #include "int8.cuh"
 
+static_assert(!POOL || RESIDUAL_UPSAMPLE == 1, "a small residual is found by the rows' own width");
 static_assert(!POOL || ROW_TILES % 2 == 0, "pooling pairs each tile with the one a line below");
 
 // Mirrors `Output` in arguments.py.
@@ -154,8 +155,13 @@ struct Accumulator {
         if (!RESIDUAL) return;
         UNROLL for (int tile = 0; tile < ROW_TILES; tile++) UNROLL for (int lower = 0; lower < 2; lower++) {
             const int index = pixel(out, tile, lower);
+            int place = index;
+            if (RESIDUAL_UPSAMPLE > 1) {
+                const unsigned x = out.width.split(place), line = place;
+                place = line / RESIDUAL_UPSAMPLE * (out.width.value / RESIDUAL_UPSAMPLE) + x / RESIDUAL_UPSAMPLE;
+            }
             const Element* source =
-                out.residual + (long long)index * out.residual_stride + first_channel / Residual::PER_ELEMENT;
+                out.residual + (long long)place * out.residual_stride + first_channel / Residual::PER_ELEMENT;
             UNROLL for (int c = 0; c < CHUNKS; c++) {
                 const bool real = index >= 0 && first_channel + 32 * c < out.padded_channels && chunks >> c & 1;
                 residuals[tile][lower][c].load(source + 32 * c / Residual::PER_ELEMENT, real);

@@ -1,18 +1,19 @@
 // From what enters the detection heads to boxes and scores; engines/boxes.py is the specification.
 //
-// Constant: HEADS.
+// Constants: HEADS; DISTANCES, whether any is a head of distances.
 #pragma once
 #include "job.cuh"
 
 enum Scoring { LOGISTIC, SOFTMAX, TREE, RAW };  // in the order of `SCORINGS` in heads.py
 
-// Mirrors `Head` in arguments.py. A YOLOv1 head is `flat`: its map is one pixel, and `side` cells square.
+// Mirrors `Head` in arguments.py. A YOLOv1 head is `flat`: its map is one pixel, and `side` cells square. A head of
+// distances has `bins`, and its classes in a map of their own.
 struct Head {
-    Map map;
+    Map map, class_logits;
     const float* anchors;
     Divisor slots, side;  // boxes in a cell, cells in a line
     int first_box, lines, classes, entries, objectness_entry, scoring;
-    int flat, activated, squared, gaussian, background;
+    int flat, activated, squared, gaussian, background, linear_xy, bins;
     float scale_xy, centre_shift, least_objectness;
 };
 
@@ -20,6 +21,7 @@ struct Head {
 struct Detector {
     const int *class_map, *parents, *groups, *child_groups, *group_starts;  // `group_starts` ends with the node count
     int boxes, classes, input_width, input_height;
+    int halves_margins;    // as Darknet does, even an odd one
     float distance_power;  // negative for plain IoU
     Head heads[HEADS];
 };
@@ -39,7 +41,10 @@ struct Slot {
         anchor = head->slots.split(cell);
         y = cell;
         x = head->side.split(y);
-        if (head->flat) {
+        if (has_distances()) {
+            coords = head->map.at(image, y, x);
+            logits = head->class_logits.at(image, y, x);
+        } else if (head->flat) {
             const Element* all = head->map.pixel(image);
             const int cells = head->lines * head->side.value;
             logits = all + cell * head->classes;
@@ -52,12 +57,37 @@ struct Slot {
         }
     }
 
+    DEVICE bool has_distances() const { return DISTANCES && head->bins; }
+
     DEVICE float squash(Element raw) const { return head->activated ? widen(raw) : precise_logistic(widen(raw)); }
 
     DEVICE float objectness() const {
-        if (head->background) return 1;
+        if (head->background || has_distances()) return 1;
         const float value = squash(*confidence);
         return !head->flat && value < head->least_objectness ? 0 : value;
+    }
+
+    DEVICE float best_logit() const {
+        float best = -INFINITE;
+        _Pragma("unroll 5") for (int first = 0; first < head->classes; first += 8) {
+            const Vector vector = load_vector(logits + first);
+            UNROLL for (int n = 0; n < 8; n++) best = first + n < head->classes ? fmaxf(best, vector[n]) : best;
+        }
+        return best;
+    }
+
+    // In cells, from the cell's centre to the box's left, top, right or bottom.
+    DEVICE float distance(int side) const {
+        const Element* bins = coords + side * head->bins;
+        if (head->bins == 1) return widen(*bins);
+        float greatest = -INFINITE, total = 0, moment = 0;
+        _Pragma("unroll 16") for (int k = 0; k < head->bins; k++) greatest = fmaxf(greatest, widen(bins[k]));
+        _Pragma("unroll 16") for (int k = 0; k < head->bins; k++) {
+            const float term = expf(widen(bins[k]) - greatest);
+            total += term;
+            moment += k * term;
+        }
+        return moment / total;
     }
 
     DEVICE float certainty() const {
@@ -68,6 +98,12 @@ struct Slot {
 
     // Centre and size, as fractions of the network's input.
     DEVICE float4 box() const {
+        if (has_distances()) {
+            const float left = distance(0), top = distance(1), right = distance(2), bottom = distance(3);
+            const float width = head->side.value, height = head->lines;
+            return make_float4((x + .5f + (right - left) / 2) / width, (y + .5f + (bottom - top) / 2) / height,
+                               (left + right) / width, (top + bottom) / height);
+        }
         const int step = head->gaussian ? 2 : 1;
         auto size = [&](int axis) {
             const float t = widen(coords[(2 + axis) * step]);
@@ -75,8 +111,8 @@ struct Slot {
             return (head->activated ? 4 * t * t : expf(t)) * head->anchors[2 * anchor + axis];
         };
         auto centre = [&](int axis, int cell, int cells) {
-            const float middle =
-                (cell + (head->scale_xy * squash(coords[axis * step]) - (head->scale_xy - 1) / 2)) / cells;
+            const float offset = head->linear_xy ? widen(coords[axis * step]) : squash(coords[axis * step]);
+            const float middle = (cell + (head->scale_xy * offset - (head->scale_xy - 1) / 2)) / cells;
             return head->centre_shift ? middle + head->centre_shift * size(axis) : middle;
         };
         return make_float4(centre(0, x, head->side.value), centre(1, y, head->lines), size(0), size(1));
@@ -130,12 +166,14 @@ DEVICE void score_box(const Detector& detector, const Job* jobs, int image, int 
     const Slot slot(detector, image, box);
     const int lane = threadIdx.x % 32, scoring = slot.head->scoring, background = slot.head->background;
     const float certainty = slot.certainty();
+    const bool one_class = job.agnostic || job.best_class;
+    auto is_allowed = [&](int id) { return !job.allowed || job.allowed[id]; };
     Key best = 0;
     auto offer = [&](int id, float probability) {
         const float score = objectness * probability * certainty;
-        if (!(score > job.threshold) || (job.allowed && !job.allowed[id])) return;
+        if (!(score > job.threshold) || !(job.best_class || is_allowed(id))) return;
         const Key key = make_key(score, (unsigned)box * detector.classes + id);
-        if (job.agnostic) best = max(best, key);
+        if (one_class) best = max(best, key);
         else emit(key);
     };
     if (scoring == TREE && !detector.class_map) {
@@ -153,13 +191,13 @@ DEVICE void score_box(const Detector& detector, const Job* jobs, int image, int 
                                            : precise_logistic(logit));
         }
     }
-    if (!job.agnostic) return;
+    if (!one_class) return;
     UNROLL for (int distance = 16; distance; distance /= 2)
         best = max(best, __shfl_xor_sync(ALL_LANES, best, distance));
-    if (lane == 0 && best) emit(best);
+    if (lane == 0 && best && is_allowed(key_pair(best) % detector.classes)) emit(best);
 }
 
-// Shares an image's boxes among `warps` warps. Only those whose objectness passes have their classes looked at. They
+// Shares an image's boxes among `warps` warps. Only those that can pass have their classes scored. They
 // come in clumps, so neighbours go to different warps.
 template <class Emit>
 DEVICE void for_each_candidate(const Detector& detector, const Job* jobs, int image, int warp, int warps, Emit emit) {
@@ -170,7 +208,8 @@ DEVICE void for_each_candidate(const Detector& detector, const Job* jobs, int im
         if (first + lane * warps < detector.boxes) {
             const Slot slot(detector, image, first + lane * warps);
             objectness = slot.objectness();
-            passes = objectness > jobs[image].threshold || slot.head->flat;  // YOLOv1's class values may exceed 1
+            const float ceiling = slot.has_distances() ? precise_logistic(slot.best_logit()) : objectness;
+            passes = ceiling > jobs[image].threshold || slot.head->flat;  // YOLOv1's class values may exceed 1
         }
         for (unsigned rest = __ballot_sync(ALL_LANES, passes); rest; rest &= rest - 1) {
             const int owner = __ffs(rest) - 1;
