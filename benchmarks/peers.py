@@ -2,13 +2,14 @@
 
     python -m benchmarks.peers --also path/to/yolo-fastest-1.1-xl.cfg --out peers.json
     python -m benchmarks.peers yolov7-tiny pruned.cfg --batch 5 --peers compile,darkserve
+    python -m benchmarks.peers yolov8n.onnx yolo11n.onnx --peers compile,darkserve
     python -m benchmarks.peers yolov4-tiny yolov3 yolov4 yolov7 --peers others --cutlass "COMMAND"
 
 The last times fp32, int8 and the kernels of other cards. COMMAND gets the cfgs' paths and `--batch`, and prints a JSON
 line with `model`, `batch` and `ms` for each row: the sum of its convolutions' times on CUTLASS's mma.sync kernels.
 
 Each row has a process of its own. All of them load and compile side by side; then they are timed one at a time.
-Weights are seeded. The table goes to standard output, and each figure to standard error as it comes.
+A cfg's weights are seeded. The table goes to standard output, and each figure to standard error as it comes.
 """
 
 import argparse
@@ -30,6 +31,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.networks import network_of
 from benchmarks.peer_table import (
     CARDS,
     EXERCISE,
@@ -47,7 +49,6 @@ from darkserve.engines.choose import choose_device, open_engine
 from darkserve.engines.cuda.convolutions.problem import Neighbours
 from darkserve.engines.cuda.schedule import problems
 from darkserve.errors import DarkserveError
-from darkserve.formats.darknet.seeded import seeded_network
 from darkserve.formats.locate import locate_model
 from darkserve.graph.int8 import calibrated_by_peaks
 from darkserve.system.resources import usable_cores
@@ -67,7 +68,7 @@ def compile_contenders(engine: Any, batch: int) -> None:
     network = engine.network
     with network.workspace.gpu.current():
         context = network.context(network.dtype, batch)
-        steps = problems(network.plans[network.dtype], context).items()
+        steps = problems(network.plan(network.dtype, batch), context).items()
         launches = (
             each.launch(problem, step, context, Neighbours()) for problem, step in steps for each in contenders(problem)
         )
@@ -76,7 +77,7 @@ def compile_contenders(engine: Any, batch: int) -> None:
 
 def measure(row: Row, peers: list[str], args: argparse.Namespace, parent: Connection) -> None:
     """A worker's life. It sends None when it is ready, its row at each change, and last the convolutions' times."""
-    graph = seeded_network(locate_model(row.model)[1]).graph
+    graph = network_of(row.model)
     row.size = f"{graph.input_shape.width}x{graph.input_shape.height}"
     x = np.random.default_rng(0).random((row.batch, *graph.input_shape), np.float32)
     first_outputs: Outputs = []
@@ -225,7 +226,7 @@ def time_cutlass(rows: list[Row], args: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("models", nargs="*", default=MODELS, help=f"names or cfg paths (default: {' '.join(MODELS)})")
+    add("models", nargs="*", default=MODELS, help=f"names, cfgs or ONNX files (default: {' '.join(MODELS)})")
     add("--also", action="append", default=[], metavar="MODEL", help="one more model, beside the default ones")
     add("--batch", type=lambda text: [int(word) for word in text.split(",")], default=[1, 32], help="default: 1,32")
     add("--peers", type=lambda text: text.split(","), default=list(PEERS), help=PEERS_HELP)

@@ -72,6 +72,17 @@ def _add(total: Tensor, *others: Tensor) -> Tensor:
     return total
 
 
+def _attend(op: ops.Attention, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """By PyTorch's fused kernel. With channels last, the changes of shape move nothing."""
+    batch, channels, height, width = values.shape
+
+    def tokens(x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).reshape(batch * op.areas, -1, op.heads, x.shape[1] // op.heads).transpose(1, 2)
+
+    mixed = F.scaled_dot_product_attention(tokens(queries), tokens(keys), tokens(values), scale=op.scale)
+    return mixed.transpose(1, 2).reshape(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
 def _layer(node: Node, source: ops.Shape) -> nn.Module:
     match op := node.op:
         case ops.Conv():
@@ -84,6 +95,8 @@ def _layer(node: Node, source: ops.Shape) -> nn.Module:
             return Apply(lambda x: x[:, start:stop])
         case ops.Upsample():
             return nn.Upsample(scale_factor=op.factor)
+        case ops.Attention():
+            return Apply(partial(_attend, op))
         case ops.Multiply():
             return Activated(Apply(torch.mul), op.activation)
         case ops.Add(weights=None, bias=None) if len(node.inputs) > 1:

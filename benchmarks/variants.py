@@ -10,25 +10,25 @@ from pathlib import Path
 
 import numpy as np
 
-from darkserve.engines.cuda.convolutions import variants
-from darkserve.engines.cuda.convolutions.problem import Neighbours, Problem
+from benchmarks.networks import network_of
+from darkserve.engines.cuda.convolutions import AnyProblem, problem_of, variants
+from darkserve.engines.cuda.convolutions.problem import Neighbours
 from darkserve.engines.cuda.engine import CudaEngine
 from darkserve.engines.cuda.schedule import problems
 from darkserve.engines.cuda.tuning import contenders, time_launches
 from darkserve.engines.cuda.workspace import shared_workspace
-from darkserve.formats.darknet.seeded import seeded_network
 from darkserve.formats.locate import locate_model
 from darkserve.graph.fused import convolutions
 
 HOPELESS = 3  # times the least cost
 
 
-def sweep(engine: CudaEngine, batch: int, times: dict[Problem, dict]) -> Counter:
+def sweep(engine: CudaEngine, batch: int, times: dict[AnyProblem, dict]) -> Counter:
     """Adds the network's problems to `times`, and returns how often each occurs."""
     network, workspace = engine.network, engine.network.workspace
     dtype = network.dtype
     engine.forward(np.random.default_rng(0).random((batch, *network.graph.input_shape), np.float32))
-    plan, context = network.plans[dtype], network.context(dtype, batch)
+    plan, context = network.plan(dtype, batch), network.context(dtype, batch)
     launches = {
         problem: {
             variant: variant.launch(problem, step, context, Neighbours())
@@ -41,7 +41,7 @@ def sweep(engine: CudaEngine, batch: int, times: dict[Problem, dict]) -> Counter
     workspace.gpu.load(launch.module for each in launches.values() for launch in each.values())
     for problem, each in launches.items():
         times[problem] = dict(zip(each, time_launches(workspace.gpu, [*each.values()], workspace.stream), strict=True))
-    return Counter(Problem.of(step, context) for step in plan.steps if convolutions(step.op))
+    return Counter(problem_of(step, context) for step in plan.steps if convolutions(step.op))
 
 
 def main() -> None:
@@ -54,8 +54,8 @@ def main() -> None:
     workspace, times, records = shared_workspace(0), {}, []
     print("network, batch: the convolutions' ms by the cost model, by tuning, and by the best of all variants")
     for model in args.models:
-        name, cfg = locate_model(model)
-        engine = CudaEngine(seeded_network(cfg).graph, args.precision, workspace)
+        name, _ = locate_model(model)
+        engine = CudaEngine(network_of(model), args.precision, workspace)
         for batch in args.batch:
             counts = sweep(engine, batch, times)
             totals = (

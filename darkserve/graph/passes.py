@@ -326,6 +326,7 @@ RULES: tuple[Rule, ...] = (
     pool_before_concat,
     fuse_resample,
     merge_siblings,
+    merge_siblings,  # a third joins the first two: queries, keys and values
     convolve_before_upsampling,
     unchain_pools,
     merge_pyramid,

@@ -92,14 +92,19 @@ class _Planner:
                 if value and value not in self.inside and start % VECTOR == padded % VECTOR == 0:
                     self.inside[value] = index, start
 
+    def _readers(self, index: int) -> list[int]:
+        """With slices in the order of their channels."""
+        nodes = self.graph.nodes
+        return sorted(self.graph.readers[index], key=lambda reader: getattr(nodes[reader].op, "start", 0))
+
     def _is_shared_out(self, index: int) -> bool:
         """Whether a kernel can write this value as the slices that are all that anyone reads of it."""
-        node, readers = self.graph.nodes[index], self.graph.readers[index]
+        node = self.graph.nodes[index]
         if isinstance(node.op, PoolPyramid):
             return True
         if not isinstance(node.op, FusedConv) or is_depthwise(node.op.conv) or index in self.graph.outputs:
             return False
-        match [self.graph.nodes[reader].op for reader in readers]:
+        match [self.graph.nodes[reader].op for reader in self._readers(index)]:
             case [Slice(start=0, stop=middle), Slice(start=start, stop=node.shape.channels)]:
                 return start == round_up(middle, node.dtype.vector)
         return False
@@ -139,7 +144,7 @@ class _Planner:
                     target = whole._replace(start=whole.start + start, padded_channels=padded, shape=part.shape)
                     copies.append(Step(Slice(0, part.shape.channels), (part,), (target,), node.layer))
             return copies
-        outputs = self.graph.readers[index] if index in self.shared_out else (index,)
+        outputs = self._readers(index) if index in self.shared_out else (index,)
         return [Step(node.op, tuple(map(self.view, node.inputs)), tuple(map(self.view, outputs)), node.layer)]
 
 

@@ -12,6 +12,7 @@ from darkserve.formats.darknet.cfg import read_cfg
 from darkserve.formats.darknet.network import read_network
 from darkserve.formats.darknet.seeded import seeded_network
 from darkserve.formats.locate import locate_model
+from tests.graph.cases import newer_yolo
 from tests.networks import section
 
 ROOT = Path(__file__).parents[2]
@@ -43,12 +44,15 @@ def cfg(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("model", [None, "yolov3-tiny", "yolov4-tiny", "yolov7-tiny"])
+@pytest.mark.parametrize("model", [None, "yolov3-tiny", "yolov4-tiny", "yolov7-tiny", newer_yolo])
 def test_the_torch_module_computes_the_graph(model, cfg):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_network import TorchNetwork
 
-    graph = seeded_network(read_cfg(locate_model(model or cfg)[1]), size=(96, 64) if model else None).graph
+    if callable(model):
+        graph = model()
+    else:
+        graph = seeded_network(read_cfg(locate_model(model or cfg)[1]), size=(96, 64) if model else None).graph
     x = np.random.default_rng(0).random((2, *graph.input_shape), np.float32)
     with torch.no_grad():
         outputs = TorchNetwork(graph).to(memory_format=torch.channels_last)(torch.tensor(x))

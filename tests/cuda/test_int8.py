@@ -87,8 +87,8 @@ def check_each_kernel(graph, x, workspace):
     engine.forward(x)
     network = engine.network
     context, launches = network.context(DType.FP16, len(x)), network.launches(Request(None, DType.FP16, len(x)))[1]
-    assert any(view.dtype is DType.INT8 for step in network.plans[DType.FP16].steps for view in step.inputs)
-    for step, launch in zip(network.plans[DType.FP16].steps, launches, strict=True):
+    assert any(view.dtype is DType.INT8 for step in network.plan(DType.FP16, len(x)).steps for view in step.inputs)
+    for step, launch in zip(network.plan(DType.FP16, len(x)).steps, launches, strict=True):
         first, second, result = scales_of(step.op)
         inputs = [last_image(view, context, workspace) * (second if k else first) for k, view in enumerate(step.inputs)]
         workspace.gpu.graph([Node(launch)]).launch(workspace.stream)

@@ -74,7 +74,7 @@ def test_persistent_blocks_with_many_tiles(name, architecture, precision, new_wo
 
 
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.parametrize(("architecture", "multiprocessors"), [(None, None), (None, 2), (86, 2), (75, 2)])
+@pytest.mark.parametrize(("architecture", "multiprocessors"), [(None, 2), (86, None), (75, 2)])
 def test_every_tile_of_a_chain(name, architecture, multiprocessors, new_workspace):
     errors = {}
     for variant, pairs in outputs_of_variants(

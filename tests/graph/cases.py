@@ -1,6 +1,6 @@
 """Small graphs with awkward shapes, which between them reach every operation, pass and kernel."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -50,9 +50,9 @@ class Net(GraphBuilder):
         return self.conv(x, filters, size, stride, "swish", groups)
 
     def split(self, x, *widths):
-        return [
-            self.add(ops.Slice(stop - width, stop), x) for width, stop in zip(widths, accumulate(widths), strict=True)
-        ]
+        """The last part is made first, as when it is the first to be read."""
+        runs = list(pairwise(accumulate(widths, initial=0)))
+        return [self.add(ops.Slice(*run), x) for run in runs[::-1]][::-1]
 
     def c2f(self, x, filters, bottlenecks=1, middle=None):
         half = filters // 2

@@ -32,12 +32,15 @@ struct Area {
     }
 };
 
+template <int BYTES> struct OfBytes { typedef Element Type; };
+template <> struct OfBytes<4> { typedef unsigned Type; };
+template <> struct OfBytes<8> { typedef uint2 Type; };
+template <> struct OfBytes<16> { typedef uint4 Type; };
+
 // COUNT neighbouring channels of a row of CHANNELS, with zeros past its end.
 template <int COUNT, int CHANNELS> struct Channels {
     static constexpr int BITS = COUNT | CHANNELS | PER_16_BYTES, UNIT = BITS & -BITS;  // all starts are multiples of it
-    struct __align__(UNIT * sizeof(Element)) Unit {
-        Element elements[UNIT];
-    };
+    typedef typename OfBytes<UNIT * sizeof(Element)>::Type Unit;
     union {
         Unit units[COUNT / UNIT];
         Element elements[COUNT];
@@ -237,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(256) attention(const IN_PLACE Atten
     if (warp) UNROLL for (int row = 0; row < ROWS; row++) rows[row].leave(left_by(warp, row));
     __syncthreads();
     if (warp) return;
-    for (int other = 1; other < blockDim.x / 32; other++)
+    ROLLED for (int other = 1; other < blockDim.x / 32; other++)
         UNROLL for (int row = 0; row < ROWS; row++) rows[row].merge(left_by(other, row));
 
     Narrower narrow;
@@ -250,7 +253,7 @@ extern "C" __global__ void __launch_bounds__(256) attention(const IN_PLACE Atten
         Element* target = area.row(all.out, VALUE, query_of(row));
         results.store(target, first);
         if (area.head == 0 && first == 0)
-            for (int c = all.out.channels; c < all.out.padded_channels.value; c++) target[c] = 0;
+            ROLLED for (int c = all.out.channels; c < all.out.padded_channels.value; c++) target[c] = 0;
     }
     if (narrow.overflowed()) all.overflow[blockIdx.y] = 1;
 }

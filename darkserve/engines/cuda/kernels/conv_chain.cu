@@ -172,23 +172,26 @@ template <int NUMBER> struct Work {
         }
     }
 
-    // A row tile of two places, `shift` bytes on.
-    DEVICE uint4 load_pixels(int r, Place near, Place far, unsigned shift = 0) const {
+    // A row tile of two places, `lines` further down and `shift` bytes on.
+    DEVICE uint4 load_pixels(int r, Place near, Place far, unsigned lines, unsigned shift) const {
         const unsigned width = lane < 16 ? near.width : far.width;
-        const unsigned own = 16 * (y[r] * width + x[r]) + lane / 16 * (far.offset - near.offset);
+        const unsigned own = 16 * ((y[r] + lines) * width + x[r]) + lane / 16 * (far.offset - near.offset);
         return load_matrices(shared_address(dynamic_shared) + own + shift + near.offset);
     }
 
     DEVICE void multiply_dense() {
+        // A long filter takes a turn for each line of taps, which saves compiling and fetching instructions.
+        constexpr int DEPTH = link.source_planes, TURNS = DEPTH % 2 == 0 && DEPTH > 2 ? link.size : 1;
+        constexpr int STEPS = link.steps() / TURNS;
         const unsigned row = 8 * (stage.first_plane + plane) + lane % 8;
-        const unsigned filters = shared_address(dynamic_shared) + link.filters + 16 * (row * link.pitch + lane / 8 % 2);
-        repeat<0, link.steps()>([&](auto step) {
+        unsigned filters = shared_address(dynamic_shared) + link.filters + 16 * (row * link.pitch + lane / 8 % 2);
+        ROLLED for (int turn = 0; turn < TURNS; turn++, filters += 32 * STEPS) repeat<0, STEPS>([&](auto step) {
             // Past the last piece the filters are zero, so any finite pixel will do.
-            constexpr int first = 2 * step.value, second = first + (first + 1 < link.pieces()), depth = link.source_planes;
-            constexpr Place near = place_of(stage, first / depth, first % depth);
-            constexpr Place far = place_of(stage, second / depth, second % depth);
+            constexpr int first = 2 * step.value, second = first + (first + 1 < link.pieces());
+            constexpr Place near = place_of(stage, first / DEPTH, first % DEPTH);
+            constexpr Place far = place_of(stage, second / DEPTH, second % DEPTH);
             uint4 a[ROW_TILES];
-            UNROLL for (int r = 0; r < ROW_TILES; r++) a[r] = load_pixels(r, near, far);
+            UNROLL for (int r = 0; r < ROW_TILES; r++) a[r] = load_pixels(r, near, far, turn, 0);
             UNROLL for (int j = 0; j < COLUMNS; j += 2) {
                 const bool both = j + 1 < COLUMNS;
                 const uint4 b = load_matrices(filters + 128 * link.pitch * (j + both * (lane / 16)) + 16 * first);
@@ -212,7 +215,7 @@ template <int NUMBER> struct Work {
                 const unsigned b0 = in_shared<unsigned>(taps + 16 * (first * link.planes + j)) & diagonal;
                 const unsigned b1 = in_shared<unsigned>(taps + 16 * (second * link.planes + j)) & diagonal;
                 UNROLL for (int r = 0; r < ROW_TILES; r++)
-                    mma(sums[r][j], load_pixels(r, near, far, (plane + j) * STEP), b0, second > first ? b1 : 0);
+                    mma(sums[r][j], load_pixels(r, near, far, 0, (plane + j) * STEP), b0, second > first ? b1 : 0);
             }
         });
     }
