@@ -180,7 +180,7 @@ def newer_yolo(bins=1):
     """C2f, SPPF, attention, an upsample of a map with two readers, and heads of distances."""
     net = Net(3, 24, 40)
     fine = net.c2f(net.swish(0, 32, 3, 2), 32, 2)
-    pools = [net.swish(net.swish(fine, 32, 3, 2), 16)]
+    pools = [net.swish(net.swish(net.pool(fine, 2, 1, 0, "mean"), 32, 3, 2), 16)]
     for _ in range(3):
         pools.append(net.pool(pools[-1], 5, 1))
     x = net.swish(net.concat(*pools), 32)

@@ -112,7 +112,7 @@ def test_pools_and_upsampling_are_fused():
 @pytest.mark.parametrize("bins", [1, 16])
 def test_a_newer_yolo_needs_no_copy_upsample_or_addition_of_its_own(bins):
     found = planned_ops(cases.newer_yolo(bins))
-    assert [type(op) for op in found if not isinstance(op, FusedConv)] == [PoolPyramid, ops.Attention]
+    assert [type(op) for op in found if not isinstance(op, FusedConv)] == [ops.Pool, PoolPyramid, ops.Attention]
     assert [op.sizes for op in found if isinstance(op, PoolPyramid)] == [(5, 9, 13)]
 
 

@@ -9,6 +9,7 @@ from darkserve.graph.fused import PoolPyramid
 from darkserve.graph.plan import Step
 
 THREADS = 256
+SMOOTHED_LINES = 4  # as in kernels/pooling.cu
 CHANNEL_NORMS = ("relu", "exp", "softmax", "l2")
 PLAIN_SHARED_BYTES = 48 * 1024  # what every card gives a block
 
@@ -60,6 +61,9 @@ def layer_launch(step: Step, context: LaunchContext) -> Launch:
             return launch(pooling, "global_mean", vectors * THREADS, *maps, out[0])
         case ops.Pool(kind="max", size=(2, 2), stride=(2, 2), before=(0, 0)):
             return launch(pooling, "halving_pool", vectors, *maps, *out)
+        case ops.Pool(kind="mean", size=(2, 2), stride=(1, 1), padding=(0, 0)):
+            threads = vectors // target.shape.height * blocks(target.shape.height, SMOOTHED_LINES)
+            return launch(pooling, "smoothing_pool", threads, *maps, out[0])
         case ops.Pool():
             return launch(pooling, f"{op.kind}_pool", vectors, *maps, *out, Window(*op.size, *op.stride, *op.before, 1))
         case PoolPyramid():

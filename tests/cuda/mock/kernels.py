@@ -373,6 +373,12 @@ def pool_pyramid(k, source, pyramid):
 
 
 @kernel(Map, Map)
+def smoothing_pool(k, source, out):
+    target = k.map(out)
+    k.store(target, _taps(k.map(source), Window(2, 2, 1, 1, 0, 0, 1), *target.shape[1:3]).mean(axis=3))
+
+
+@kernel(Map, Map)
 def global_mean(k, source, out):
     k.store(k.map(out), k.map(source).mean(axis=(1, 2), keepdims=True, dtype=np.float32))
 

@@ -124,6 +124,9 @@ struct Map {
     }
 };
 
+// The row at which a dense convolution's filter is stored; see epilogue.cuh.
+DEVICE int filter_row(int filter) { return filter & ~30 | filter >> 2 & 6 | filter << 2 & 24; }
+
 // The geometry of a sliding window. Mirrors `Window` in arguments.py.
 struct Window {
     int size_y, size_x, stride_y, stride_x, before_y, before_x, dilation;

@@ -92,8 +92,8 @@ template <int NUMBER> DEVICE void fetch_weights(const LinkWeights& weights) {
         constexpr int PIECES = 2 * link.steps(), PITCH = link.pitch;
         copy_all<8 * link.planes * PIECES, THREADS, uint4>([&](unsigned index) {
             const unsigned piece = index % PIECES, filter = index / PIECES;
-            const int row = filter & ~30 | filter >> 2 & 6 | filter << 2 & 24;  // undoes the order of epilogue.cuh
-            return Copy<uint4>{filters + filter * PITCH + piece, weights.filters + row * weights.pitch + 8 * piece, true};
+            const Element* source = weights.filters + filter_row(filter) * weights.pitch + 8 * piece;
+            return Copy<uint4>{filters + filter * PITCH + piece, source, true};
         });
     }
     uint4* bias = &in_shared<uint4>(link.bias);

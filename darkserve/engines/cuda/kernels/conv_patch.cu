@@ -82,17 +82,20 @@ DEVICE void fetch(const Map& in, const Patches& patches, const Window& window, c
             in, patch.image, top, left, [&](int y, int x, int piece) { return planes + piece * PLANE + slot(y, x); });
 }
 
-// The first convolution, on mma.sync as in conv_direct.cu. Returns whether it overflowed.
+// The first convolution, on mma.sync as in conv_direct.cu. Returns whether it overflowed. Of sixteen filters a lane
+// takes four and not eight, so that no activation is spent on padding.
 DEVICE bool compute_halo(const Patches& patches, int top, int left, uint4* planes) {
     constexpr int PIECES = FIRST_SIZE * FIRST_SIZE * PIXEL_PIECES, STEPS = (PIECES + 3) / 4;
+    constexpr int RUN = CHANNELS == 16 ? 4 : 8;
     const SourcePiece* source = (const SourcePiece*)(planes + PLANES * PLANE);
     const int g = threadIdx.x % 32 / 4, q = threadIdx.x % 4;
     Narrower narrow;
-    SourcePiece filters[STEPS + !STEPS][4];
-    UNROLL for (int step = 0; step < STEPS; step++) UNROLL for (int j = 0; j < 4; j++)
-        filters[step][j] =
-            ((const SourcePiece*)(patches.first_filters + (8 * j + g) * patches.first_pitch))[4 * step + q];
-    const Bias bias(patches.first_bias + 8 * q);
+    SourcePiece filters[STEPS + !STEPS][RUN / 2];
+    UNROLL for (int step = 0; step < STEPS; step++) UNROLL for (int j = 0; j < RUN / 2; j++) {
+        const int row = RUN == 8 ? 8 * j + g : filter_row(RUN * (g / 2) + 2 * j + g % 2);
+        filters[step][j] = ((const SourcePiece*)(patches.first_filters + row * patches.first_pitch))[4 * step + q];
+    }
+    const Bias bias(patches.first_bias + RUN * q);
     for (unsigned tile = threadIdx.x % 128 / 32; tile < HALO_TILES; tile += 4) {
         int pixels[2];
         bool real[2];
@@ -110,15 +113,16 @@ DEVICE bool compute_halo(const Patches& patches, int top, int left, uint4* plane
             const int shift = tap / max(FIRST_SIZE, 1) * SOURCE_WIDTH + tap % max(FIRST_SIZE, 1);
             const SourcePiece upper = source[source_slot(pixels[0] + shift, piece % PIXEL_PIECES)];
             const SourcePiece lower = source[source_slot(pixels[1] + shift, piece % PIXEL_PIECES)];
-            UNROLL for (int j = 0; j < 4; j++) multiply_pieces(sums + 4 * j, upper, lower, filters[step][j]);
+            UNROLL for (int j = 0; j < RUN / 2; j++) multiply_pieces(sums + 4 * j, upper, lower, filters[step][j]);
         }
         UNROLL for (int lower = 0; lower < 2; lower++) {
-            float values[8];
-            UNROLL for (int n = 0; n < 8; n++)
-                values[n] = first_activation(sums[n / 2 * 4 + 2 * lower + n % 2]);
-            const Vector vector = narrow(values);
-            if (8 * q < CHANNELS && 16 * tile + 8 * lower + g < HALO)
-                *(Vector*)(planes + q * PLANE + 16 * tile + 8 * lower + g) = real[lower] ? vector : Vector{};
+            Piece<RUN> results;
+            UNROLL for (int j = 0; j < RUN / 2; j++) {
+                const float* two = sums + 4 * j + 2 * lower;
+                results.words[j] = narrow.pair(first_activation(two[0]), first_activation(two[1]));
+            }
+            Piece<RUN>* pixel = (Piece<RUN>*)(planes + RUN * q / 8 * PLANE + 16 * tile + 8 * lower + g);
+            if (16 * tile + 8 * lower + g < HALO) pixel[q % (8 / RUN)] = real[lower] ? results : Piece<RUN>{};
         }
     }
     return narrow.overflowed();

@@ -52,6 +52,27 @@ extern "C" __global__ void mean_pool(const Map in, const Map out, int* overflow,
     });
 }
 
+// The 2x2 mean of stride 1 with no padding, which YOLOv9 takes before each strided convolution. A thread makes
+// SMOOTHED_LINES lines, so that it loads most pixels once and has them all in flight together.
+constexpr int SMOOTHED_LINES = 4;  // as in layers.py
+
+extern "C" __global__ void smoothing_pool(const Map in, const Map out) {
+    Cell at;
+    find_cell(out, out.vectors, 8, at);
+    const int top = SMOOTHED_LINES * at.y;
+    if (top >= out.height.value) return;
+    Vector taps[SMOOTHED_LINES + 1][2];
+    UNROLL for (int y = 0; y <= SMOOTHED_LINES; y++) UNROLL for (int x = 0; x < 2; x++)
+        taps[y][x] = load_vector(in.at(at.image, min(top + y, in.height.value - 1), at.x + x) + at.channel);
+    UNROLL for (int y = 0; y < SMOOTHED_LINES; y++) {
+        float means[8];
+        UNROLL for (int n = 0; n < 8; n++)
+            means[n] = (taps[y][0][n] + taps[y][1][n] + (taps[y + 1][0][n] + taps[y + 1][1][n])) / 4;
+        if (top + y < out.height.value)  // a mean cannot overflow
+            store_vector(out.at(at.image, top + y, at.x) + at.channel, Narrower()(means));
+    }
+}
+
 // The mean of a whole map: a block of 256 threads for each vector of each image.
 extern "C" __global__ void global_mean(const Map in, const Map out) {
     __shared__ float partial[8][8];
