@@ -1,5 +1,7 @@
 """What the CUDA engine decides before it touches a GPU."""
 
+from functools import partial
+from itertools import combinations, product, starmap
 from pathlib import Path
 
 import numpy as np
@@ -7,16 +9,18 @@ import pytest
 
 from darkserve.engines.cuda import cache
 from darkserve.engines.cuda.arguments import Divisor
+from darkserve.engines.cuda.chaining import with_chains
 from darkserve.engines.cuda.convolutions import variants
 from darkserve.engines.cuda.launch import Module
 from darkserve.engines.cuda.layout import filter_blocks
-from darkserve.engines.cuda.schedule import make_plans, plan_launches, problems
+from darkserve.engines.cuda.schedule import graph_nodes, make_plans, plan_launches, problems
 from darkserve.engines.cuda.source import module_source
 from darkserve.formats.darknet.network import read_network
 from darkserve.graph.dtype import DType
 from tests.cuda.convolutions import CONVOLUTIONS, every_launch, imagined_context
 from tests.cuda.quantized import QUANTIZED
 from tests.graph import cases
+from tests.graph.test_plan import with_every_chain
 
 CFG = Path(__file__).parents[2] / "cfg"
 CARDS = [
@@ -41,6 +45,43 @@ def test_every_launch_fits_the_card(architecture, dtype):
             assert min(launch.grid) > 0
             assert launch.grid[0] % launch.cluster == 0
             assert architecture == 90 or launch.function != "conv_hopper"
+
+
+def clash(first, second):
+    """Whether two views have bytes in common."""
+    if first.buffer == second.buffer:
+        return first.overlaps(second)
+    ends = [
+        view.offset + view.stride * view.shape.height * view.shape.width * view.dtype.bytes for view in (first, second)
+    ]
+    return first.offset < ends[1] and second.offset < ends[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [cases.newer_yolo, cases.two_heads, cases.resampling, *(partial(cases.random_graph, seed) for seed in range(20))],
+)
+def test_steps_that_may_run_at_once_write_nothing_that_the_other_uses(make):
+    plain = make_plans(make())[DType.FP16]
+    for plan in plain, with_every_chain(plain):
+        earlier = []  # for each node, all that it waits for, however indirectly
+        for node in graph_nodes(plan, ["resize"], plan.steps, ["suppress"]):
+            earlier.append({number for source in node.after for number in (source, *earlier[source])})
+        assert earlier[-1] == set(range(len(plan.steps) + 1))
+        assert all(0 in waits for waits in earlier[1:])
+        for (first, one), (second, other) in combinations(enumerate(plan.steps, 1), 2):
+            pairs = [*product(one.outputs, other.inputs + other.outputs), *product(one.inputs, other.outputs)]
+            assert first in earlier[second] or not (one.branch == other.branch or any(starmap(clash, pairs)))
+
+
+@pytest.mark.parametrize("architecture", [75, 86, 90])
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_chosen_chain_fits_the_card(architecture, batch):
+    context = imagined_context(architecture, DType.FP16, batch)
+    plan = with_chains(make_plans(cases.newer_yolo())[DType.FP16], context)
+    chains = [launch for _, launch in every_launch(plan, context) if launch.function == "conv_chain"]
+    assert chains
+    assert max(launch.shared_bytes for launch in chains) <= context.device.arch.shared_bytes
 
 
 def test_both_precisions_share_one_layout_of_the_weights():
