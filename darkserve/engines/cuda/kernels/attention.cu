@@ -48,8 +48,9 @@ template <int COUNT, int CHANNELS> struct Channels {
     };
 
     DEVICE void load(const Element* row, int first) {
+        constexpr bool WHOLE = CHANNELS % (8 * COUNT) == 0;  // no lane's run can pass the end
         UNROLL for (int k = 0; k < COUNT / UNIT; k++)
-            units[k] = CHANNELS % (8 * COUNT) == 0 || first + UNIT * k < CHANNELS ? ((const Unit*)(row + first))[k] : Unit{};
+            units[k] = WHOLE || first + UNIT * k < CHANNELS ? ((const Unit*)(row + first))[k] : Unit{};
     }
 
     DEVICE void store(Element* row, int first) const {
@@ -149,7 +150,8 @@ DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
         UNROLL for (int k = 0; k < 2 * KEY_STEPS; k++)
             queries[row / 2][k / 2][k % 2 * 2 + row % 2] = Pair::within(query, k);
     }
-    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += blockDim.x / 32 * KEYS_AT_ONCE) {
+    const int stride = blockDim.x / 32 * KEYS_AT_ONCE;
+    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += stride) {
         // Of each eight keys, a lane loads key g, and has the logits and the values of keys 2q and 2q + 1.
         Key keys[4];
         Value values[4][2];
@@ -203,7 +205,8 @@ DEVICE int query_of(int) { return 32 * blockIdx.x + threadIdx.x % 32; }
 DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
     Channels<KEY, KEY> query;
     query.load(area.row(all.queries, KEY, query_of(0)), 0);
-    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += blockDim.x / 32 * KEYS_AT_ONCE) {
+    const int stride = blockDim.x / 32 * KEYS_AT_ONCE;
+    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += stride) {
         float logits[KEYS_AT_ONCE], greatest = -INFINITE;
         UNROLL for (int k = 0; k < KEYS_AT_ONCE; k++) {
             Channels<KEY, KEY> key;

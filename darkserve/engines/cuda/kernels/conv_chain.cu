@@ -1,8 +1,8 @@
 // A chain of thin convolutions in one fp16 kernel, on mma.sync; `Chain` in graph/chains.py is the specification.
 //
 // Blocks are persistent, and hold all the filters in shared memory. A block takes a tile of the map through every link
-// of the chain. Each segment lies in shared memory with the halo that the later links need, as planes of eight channels.
-// Any sixteen pixels of two planes are then an operand for ldmatrix, so a tap or a route is only another address.
+// of the chain. Each segment lies in shared memory with the halo that the later links need, as planes of eight
+// channels. Any sixteen pixels of two planes are an operand for ldmatrix, so a tap or a route is only another address.
 //
 // convolutions/chain.py lays out shared memory and the warps' work, in tables of the structures below.
 //
@@ -159,7 +159,8 @@ template <int NUMBER> struct Work {
     unsigned y[ROW_TILES], x[ROW_TILES];                         // of the pixel that the lane names to ldmatrix
     float sums[ROW_TILES][COLUMNS][4];
 
-    DEVICE Work(unsigned index) : first_pixel(index % ROW_GROUPS * 16 * ROW_TILES), plane(index / ROW_GROUPS * COLUMNS) {
+    DEVICE Work(unsigned index)
+        : first_pixel(index % ROW_GROUPS * 16 * ROW_TILES), plane(index / ROW_GROUPS * COLUMNS) {
         UNROLL for (int r = 0; r < ROW_TILES; r++) {
             const unsigned pixel = min(first_pixel + 16 * r + lane % 16, PIXELS - 1);
             y[r] = pixel / WIDTH;
@@ -231,8 +232,9 @@ template <int NUMBER> struct Work {
                 float first = activation<stage.link>(sums[r][j][2 * lower]);
                 float second = activation<stage.link>(sums[r][j][2 * lower + 1]);
                 if (residual.count) {
+                    const unsigned start = residual.offset + (plane + j) * residual.step;
                     const unsigned place = 16 * ((y + MARGIN) * RESIDUAL_WIDTH + x + MARGIN) + 4 * (lane % 4);
-                    const float2 other = from_pair(in_shared<unsigned>(residual.offset + (plane + j) * residual.step + place));
+                    const float2 other = from_pair(in_shared<unsigned>(start + place));
                     first = residual_activation<stage.link>(first + other.x);
                     second = residual_activation<stage.link>(second + other.y);
                 }
