@@ -20,7 +20,6 @@ from darkserve.formats.readers import StoredModel, read_stored, read_weights
 from darkserve.formats.settings import Settings
 from darkserve.formats.spec import NetworkSpec
 from darkserve.graph.graph import Graph
-from darkserve.graph.preprocessing import DARKNET
 from darkserve.options import DetectOptions, check_second_model, parse_size
 from darkserve.runtime.labels import Labels
 from darkserve.runtime.runner import Runner
@@ -78,8 +77,6 @@ class HostModel:
 
     def open(self, device: str) -> Runner:
         """`device` is one that `choose_device` gave."""
-        if device.startswith("cuda") and self.graph.preprocessing != DARKNET:
-            raise ModelError(f"{self.name}'s pre-processing and heads do not run on a GPU yet. Use --device cpu")
         engine = open_engine(self.graph, device, self.precision)
         reader = partial(_read_other_weights, self.paths[0].absolute(), self.spec)
         return Runner(self.name, self.version, self.graph, engine, self.labels, self.defaults, reader)

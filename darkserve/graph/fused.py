@@ -23,9 +23,9 @@ def is_pointwise(conv: Conv) -> bool:
     return (conv.size, conv.stride, conv.padding, conv.groups) == ((1, 1), (1, 1), (0, 0), 1)
 
 
-def is_thin_3x3(size: Pair, stride: Pair, channels: int, filters: int) -> bool:
+def is_thin_3x3(size: Pair, stride: Pair, channels: int, filters: int, most: int = 64) -> bool:
     """Whether a dense convolution's filters can all stay in shared memory, beside some patches of its input."""
-    return size == (3, 3) and stride in ((1, 1), (2, 2)) and channels % 16 == 0 and max(channels, filters) <= 64
+    return size == (3, 3) and stride in ((1, 1), (2, 2)) and channels % 16 == 0 and max(channels, filters) <= most
 
 
 @dataclass(frozen=True, eq=False)

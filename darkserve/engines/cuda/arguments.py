@@ -82,7 +82,7 @@ class Attention(Structure):
     _fields_ = (
         *_fields(Map, "queries keys values out"),
         ("overflow", Pointer),
-        *_fields(Divisor, "parts areas"),
+        *_fields(Divisor, "parts areas shares"),
         ("tokens", c_int),
         ("scale", c_float),
     )

@@ -9,7 +9,7 @@ from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.plan import Plan, Step
 
 LONGEST_CHAIN = 10  # links; compiling takes longer with each
-CAUTION = 1.0  # a chain must promise to be this much faster
+CAUTION = 1.15  # costs are fitted to repeated launches, and in a network a chain must first fetch its long code
 
 
 class Choice(NamedTuple):

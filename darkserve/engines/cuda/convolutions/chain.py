@@ -246,10 +246,10 @@ class Chained(NamedTuple):
     def cost(self, problem: ChainProblem) -> float:
         """The constants are fitted to what benchmarks/variants.py measures."""
         busy, alone, pieces, links, each, residents, weight_bytes, memory = self.terms(problem)
-        busy += 0.35 * pieces
-        alone += 60 * links + 300
+        busy = 0.76 * busy + 0.035 * pieces
+        alone = 0.87 * alone + 2 * pieces / self.warps
         work = each / residents * hypot(residents * busy, alone)
-        return hypot(work, memory) + weight_bytes / 60 + 3800
+        return hypot(work, 1.95 * memory) + weight_bytes / 280 + 4200
 
     def _tables(self, problem: ChainProblem) -> tuple[list[Planes], list[Stage]]:
         """The stages' sources, and the stages."""

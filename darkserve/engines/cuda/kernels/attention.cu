@@ -1,7 +1,8 @@
 // Attention in one kernel; `Attention` in graph/ops.py is the specification. The logits never leave registers.
 //
-// blockIdx.x is a tile of queries, blockIdx.y the image, and blockIdx.z the head, the area and the part of the values'
-// channels. The block's warps share the keys. Each keeps a running softmax of its share, and the first merges them.
+// blockIdx.x is some tiles of queries, blockIdx.y the image, and blockIdx.z the head, the area and the part of the
+// values' channels. The tiles of a block read the same keys, so L1 serves all but one. Where tiles are few, several
+// warps share the keys of each. Each keeps a running softmax of its share, and the first merges them.
 //
 // Constants: KEY and VALUE (a head's channels), PART (of the values' channels), ROW_TILES (of 16 queries on tensor
 // cores, else 0).
@@ -11,17 +12,18 @@
 struct Attention {
     Map queries, keys, values, out;
     int* overflow;
-    Divisor parts, areas;
+    Divisor parts, areas, shares;
     int tokens;   // in an area
     float scale;  // for logits in base 2
 };
 
-// What a block works on. Each row is a token's channels of one head.
+// What a warp works on. Each row is a token's channels of one head.
 struct Area {
     const Attention& all;
-    int head, part, first_pixel;
+    int head, part, first_pixel, share, tile;
 
-    DEVICE Area(const Attention& all) : all(all), head(blockIdx.z) {
+    DEVICE Area(const Attention& all) : all(all), head(blockIdx.z), tile((blockIdx.x * blockDim.x + threadIdx.x) / 32) {
+        share = all.shares.split(tile);
         part = all.parts.split(head);
         first_pixel = blockIdx.y * all.out.pixels() + all.areas.split(head) * all.tokens;
     }
@@ -104,7 +106,7 @@ typedef Running<2 * VALUE_RUN> Row;
 typedef Channels<KEY_RUN, KEY> Key;
 typedef Channels<VALUE_RUN, VALUE> Value;
 
-DEVICE int query_of(int row) { return 8 * (ROWS * blockIdx.x + row) + threadIdx.x % 32 / 4; }
+DEVICE int query_of(const Area& area, int row) { return 8 * (ROWS * area.tile + row) + threadIdx.x % 32 / 4; }
 
 // Two neighbouring terms of an operand.
 #if HALF
@@ -146,12 +148,12 @@ DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
     Pair queries[ROW_TILES][KEY_STEPS][4];
     UNROLL for (int row = 0; row < ROWS; row++) {
         Key query;
-        query.load(area.row(all.queries, KEY, query_of(row)), KEY_RUN * q);
+        query.load(area.row(all.queries, KEY, query_of(area, row)), KEY_RUN * q);
         UNROLL for (int k = 0; k < 2 * KEY_STEPS; k++)
             queries[row / 2][k / 2][k % 2 * 2 + row % 2] = Pair::within(query, k);
     }
-    const int stride = blockDim.x / 32 * KEYS_AT_ONCE;
-    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += stride) {
+    const int stride = all.shares.value * KEYS_AT_ONCE;
+    ROLLED for (int first = area.share * KEYS_AT_ONCE; first < all.tokens; first += stride) {
         // Of each eight keys, a lane loads key g, and has the logits and the values of keys 2q and 2q + 1.
         Key keys[4];
         Value values[4][2];
@@ -200,13 +202,13 @@ DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
 constexpr int ROWS = 1, LANES_PER_QUERY = 1, KEYS_AT_ONCE = 4;
 typedef Running<PART> Row;
 
-DEVICE int query_of(int) { return 32 * blockIdx.x + threadIdx.x % 32; }
+DEVICE int query_of(const Area& area, int) { return 32 * area.tile + threadIdx.x % 32; }
 
 DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
     Channels<KEY, KEY> query;
-    query.load(area.row(all.queries, KEY, query_of(0)), 0);
-    const int stride = blockDim.x / 32 * KEYS_AT_ONCE;
-    ROLLED for (int first = threadIdx.x / 32 * KEYS_AT_ONCE; first < all.tokens; first += stride) {
+    query.load(area.row(all.queries, KEY, query_of(area, 0)), 0);
+    const int stride = all.shares.value * KEYS_AT_ONCE;
+    ROLLED for (int first = area.share * KEYS_AT_ONCE; first < all.tokens; first += stride) {
         float logits[KEYS_AT_ONCE], greatest = -INFINITE;
         UNROLL for (int k = 0; k < KEYS_AT_ONCE; k++) {
             Channels<KEY, KEY> key;
@@ -232,28 +234,30 @@ extern "C" __global__ void __launch_bounds__(256) attention(const IN_PLACE Atten
     constexpr int COUNT = PART / LANES_PER_QUERY;
     let_next_start();
     const Area area(all);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % 32;
     Row rows[ROWS];
     wait_for_previous();
-    attend(all, area, rows);
+    const bool has_queries = area.tile * ROWS * 32 / LANES_PER_QUERY < all.tokens;
+    if (has_queries) attend(all, area, rows);
 
-    auto left_by = [&](int other, int row) {
-        return (float*)dynamic_shared + ((other - 1) * ROWS + row) * Row::WORDS * 32 + lane;
+    auto left_by = [&](int share, int row) {
+        const int slot = all.shares.divide(threadIdx.x / 32) * (all.shares.value - 1) + share - 1;
+        return (float*)dynamic_shared + (slot * ROWS + row) * Row::WORDS * 32 + lane;
     };
-    if (warp) UNROLL for (int row = 0; row < ROWS; row++) rows[row].leave(left_by(warp, row));
+    if (area.share) UNROLL for (int row = 0; row < ROWS; row++) rows[row].leave(left_by(area.share, row));
     __syncthreads();
-    if (warp) return;
-    ROLLED for (int other = 1; other < blockDim.x / 32; other++)
+    if (area.share || !has_queries) return;
+    ROLLED for (int other = 1; other < all.shares.value; other++)
         UNROLL for (int row = 0; row < ROWS; row++) rows[row].merge(left_by(other, row));
 
     Narrower narrow;
     const int first = PART * area.part + lane % LANES_PER_QUERY * COUNT;
     UNROLL for (int row = 0; row < ROWS; row++) {
-        if (query_of(row) >= all.tokens) continue;
+        if (query_of(area, row) >= all.tokens) continue;
         const float inverse = 1 / rows[row].total;
         Channels<COUNT, VALUE> results;
         UNROLL for (int c = 0; c < COUNT; c++) results.elements[c] = narrow(rows[row].sums[c] * inverse);
-        Element* target = area.row(all.out, VALUE, query_of(row));
+        Element* target = area.row(all.out, VALUE, query_of(area, row));
         results.store(target, first);
         if (area.head == 0 && first == 0)
             ROLLED for (int c = all.out.channels; c < all.out.padded_channels.value; c++) target[c] = 0;

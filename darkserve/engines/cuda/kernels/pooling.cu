@@ -114,9 +114,11 @@ extern "C" __global__ void pool_pyramid(const Map in, const Pyramid pyramid) {
     };
     auto greatest = [](const uint4* centre, int step, int position, int length, int reach) {
         uint4 best = *centre;
-        // Not from max(-reach, -position): CUDA 13.0 loses a sign when it works out that loop's length for sm_90.
-        ROLLED for (int k = max(position - reach, 0); k < min(position + reach + 1, length); k++) {
-            const uint4 tap = centre[(k - position) * step];
+        // Four loads are in flight together. Past the map's edge or the reach, a cell counts twice.
+        ROLLED for (int near = 1; near <= reach; near += 2) UNROLL for (int k = 0; k < 4; k++) {
+            const int distance = min(near + k / 2, reach);
+            const int to = k % 2 ? min(position + distance, length - 1) : max(position - distance, 0);
+            const uint4 tap = centre[(to - position) * step];
             best = make_uint4(word_max(best.x, tap.x), word_max(best.y, tap.y), word_max(best.z, tap.z),
                               word_max(best.w, tap.w));
         }
