@@ -9,7 +9,6 @@ from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.plan import Plan, Step
 
 LONGEST_CHAIN = 10  # links; compiling takes longer with each
-CAUTION = 1.15  # costs are fitted to repeated launches, and in a network a chain must first fetch its long code
 
 
 class Choice(NamedTuple):
@@ -36,7 +35,7 @@ def with_chains(plan: Plan, context: LaunchContext) -> Plan:
             if cost == float("inf"):  # no longer one fits shared memory either
                 break
             before = best[span.start]
-            choices.append(Choice(before.cost + CAUTION * cost, (*before.spans, span)))
+            choices.append(Choice(before.cost + cost, (*before.spans, span)))
         best.append(min(choices, key=lambda choice: choice.cost))
     return linker.linked(best[-1].spans) if best[-1].spans else plan
 

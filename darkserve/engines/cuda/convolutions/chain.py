@@ -226,30 +226,19 @@ class Chained(NamedTuple):
             work = part.planes, part.steps, link.depthwise, epilogue_clocks(link.activation, link.residual_activation)
             yield _share(self._pixels(part.halo), *work, self.warps, problem.device.arch.mma_rate)
 
-    def terms(self, problem: ChainProblem) -> tuple[float, ...]:
+    def cost(self, problem: ChainProblem) -> float:
+        """The constants are fitted to whole networks, where a chain must first fetch its filters and its long code."""
         plan = outline(problem)
         shares = list(self._shares(problem))
         pieces = sum(problem.planes[k] * self._pixels(plan.halos[k]) for k in range(len(problem.upsamples)))
         pieces += problem.count(problem.results) * self._pixels(0)
-        each = blocks(self._counts(problem)[2], problem.device.multiprocessors)
-        return (
-            sum(share.busy for share in shares),
-            sum(share.alone for share in shares),
-            pieces,
-            len(problem.links),
-            each,
-            min(each, self._residents(problem)),
-            plan.weight_bytes,
-            problem.memory_clocks,
-        )
-
-    def cost(self, problem: ChainProblem) -> float:
-        """The constants are fitted to what benchmarks/variants.py measures."""
-        busy, alone, pieces, links, each, residents, weight_bytes, memory = self.terms(problem)
-        busy = 0.76 * busy + 0.035 * pieces
-        alone = 0.87 * alone + 2 * pieces / self.warps
-        work = each / residents * hypot(residents * busy, alone)
-        return hypot(work, 1.95 * memory) + weight_bytes / 280 + 4200
+        busy = 0.76 * sum(share.busy for share in shares) + 0.035 * pieces
+        alone = 0.87 * sum(share.alone for share in shares) + 2 * pieces / self.warps
+        tiles = blocks(self._counts(problem)[2], problem.device.multiprocessors)
+        residents = min(tiles, self._residents(problem))
+        work = tiles / residents * hypot(residents * busy, alone)
+        start = plan.weight_bytes / 45 + 300 * len(problem.links) + 4000
+        return hypot(work, 1.95 * problem.memory_clocks) + start
 
     def _tables(self, problem: ChainProblem) -> tuple[list[Planes], list[Stage]]:
         """The stages' sources, and the stages."""

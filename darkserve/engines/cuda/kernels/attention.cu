@@ -152,19 +152,26 @@ DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
         UNROLL for (int k = 0; k < 2 * KEY_STEPS; k++)
             queries[row / 2][k / 2][k % 2 * 2 + row % 2] = Pair::within(query, k);
     }
-    const int stride = all.shares.value * KEYS_AT_ONCE;
-    ROLLED for (int first = area.share * KEYS_AT_ONCE; first < all.tokens; first += stride) {
-        // Of each eight keys, a lane loads key g, and has the logits and the values of keys 2q and 2q + 1.
-        Key keys[4];
-        Value values[4][2];
+    // Of each eight keys, a lane loads key g, and has the logits and the values of keys 2q and 2q + 1. The next are
+    // asked for as soon as their registers are free.
+    Key keys[4];
+    Value values[4][2];
+    auto load_keys = [&](int first) {
         UNROLL for (int j = 0; j < 4; j++) keys[j].load(area.row(all.keys, KEY, first + 8 * j + g), KEY_RUN * q);
+    };
+    auto load_values = [&](int first) {
         UNROLL for (int j = 0; j < 4; j++) UNROLL for (int e = 0; e < 2; e++)
             values[j][e].load(area.row(all.values, VALUE, first + 8 * j + 2 * q + e), PART * area.part + VALUE_RUN * g);
-
+    };
+    const int start = area.share * KEYS_AT_ONCE, stride = all.shares.value * KEYS_AT_ONCE;
+    load_keys(start);
+    load_values(start);
+    ROLLED for (int first = start; first < all.tokens; first += stride) {
         float logits[ROW_TILES][4][4] = {};
         UNROLL for (int k = 0; k < KEY_STEPS; k++) UNROLL for (int j = 0; j < 4; j++)
             UNROLL for (int r = 0; r < ROW_TILES; r++)
                 multiply(logits[r][j], queries[r][k], Pair::within(keys[j], 2 * k), Pair::within(keys[j], 2 * k + 1));
+        load_keys(first + stride);
 
         Pair terms[ROW_TILES][2][4];
         UNROLL for (int row = 0; row < ROWS; row++) {
@@ -191,6 +198,7 @@ DEVICE void attend(const Attention& all, const Area& area, Row (&rows)[ROWS]) {
                 UNROLL for (int k = 0; k < 4; k++) rows[2 * r + k / 2].sums[k % 2 * VALUE_RUN + n] = sums[k];
             }
         }
+        load_values(first + stride);
     }
     UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int distance = 1; distance < 4; distance *= 2)
         rows[row].total += __shfl_xor_sync(ALL_LANES, rows[row].total, distance);
