@@ -8,7 +8,7 @@ from darkserve.engines.cuda.launch import LaunchContext
 from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.plan import Plan, Step
 
-LONGEST_CHAIN = 10  # links; compiling takes longer with each
+LONGEST_CHAIN = 7  # links; longer ones were measured to lose more to their halos than they gain
 
 
 class Choice(NamedTuple):

@@ -17,7 +17,6 @@ PATCH_WIDTH = 8
 class Patch(NamedTuple):
     groups: int
     row_tiles: int
-    through_registers: bool = False
 
     def _counts(self, problem: Problem) -> tuple[int, int, int]:
         """Patches across, down, and in all."""
@@ -52,8 +51,6 @@ class Patch(NamedTuple):
     def cost(self, problem: Problem) -> float:
         (height, width), columns = self._halo(problem), round_up(problem.output.channels, CHUNK)
         products = self.row_tiles * 9 * problem.elements * 3  # shared memory is the limit, whatever the columns
-        if self.through_registers:
-            products = round(self.row_tiles * 9 * problem.elements * 1.3 * max(1 + columns / 64, columns / 32))
         if not (arch := problem.device.arch).wgmma:
             rate = min(arch.mma_rate, 2048 / (1 / self.row_tiles + 16 / columns) / 2)
             products = round(self.row_tiles * 9 * problem.elements * 64 * columns / rate)
@@ -81,7 +78,6 @@ class Patch(NamedTuple):
             GROUPS=self.groups,
             RESIDENTS=self._residents(problem),
             WGMMA_PRODUCTS=problem.device.arch.wgmma,
-            THROUGH_REGISTERS=self.through_registers,
             CHANNELS=problem.elements,
             STRIDE=problem.stride[0],
             FIRST_SIZE=first.size if first else 0,
@@ -96,7 +92,6 @@ class Patch(NamedTuple):
 
 
 SHAPES = (Patch(4, 2), Patch(4, 1), Patch(3, 2), Patch(2, 1))
-WGMMA_SHAPES = (*SHAPES, *(shape._replace(through_registers=True) for shape in SHAPES))
 MMA_SHAPES = (*SHAPES, Patch(2, 4), Patch(2, 2), Patch(1, 2), Patch(1, 1))  # for less shared memory
 
 
@@ -104,7 +99,8 @@ def variants(problem: Problem) -> Iterator[Patch]:
     if problem.dtype is not DType.FP16 or problem.groups > 1 or problem.dilation > 1:
         return
     wgmma = problem.device.arch.wgmma
-    if is_thin_3x3(problem.size, problem.stride, problem.elements, problem.output.channels, 96 if wgmma else 64):
-        for shape in WGMMA_SHAPES if wgmma else MMA_SHAPES:
+    most = 96 if wgmma and problem.elements % 32 else 64  # TMA is slow to gather pixels of such a width
+    if is_thin_3x3(problem.size, problem.stride, problem.elements, problem.output.channels, most):
+        for shape in SHAPES if wgmma else MMA_SHAPES:
             if shape.row_tiles % problem.lines == 0 and shape.shared_bytes(problem) <= problem.device.arch.shared_bytes:
                 yield shape

@@ -7,8 +7,8 @@
 //
 // With FIRST_SIZE, the patch is not loaded but computed, by the convolution before: a 1x1, or the network's first.
 //
-// Constants: GROUPS, RESIDENTS, WGMMA_PRODUCTS (else mma.sync), THROUGH_REGISTERS (wgmma takes the pixels from
-// ldmatrix), CHANNELS, STRIDE, FIRST_SIZE (or 0), FIRST_STRIDE, FIRST_CHANNELS, and the epilogue's; function: first_activation.
+// Constants: GROUPS, RESIDENTS, WGMMA_PRODUCTS (else mma.sync), CHANNELS, STRIDE, FIRST_SIZE (or 0), FIRST_STRIDE,
+// FIRST_CHANNELS, and the epilogue's; function: first_activation.
 #include "copies.cuh"
 #include "epilogue.cuh"
 #include "pieces.cuh"
@@ -147,49 +147,12 @@ DEVICE bool compute_halo(const Patches& patches, int top, int left, uint4* plane
 // The line of the halo, in strides, at which a row tile starts.
 DEVICE constexpr int first_line(int tile) { return tile % TILES_PER_LINE * 8 * LINES + tile / TILES_PER_LINE; }
 
-// The row of the first tile's first tap that a lane names to ldmatrix.
-DEVICE unsigned own_pixel(const uint4* planes) {
-    const int lane = threadIdx.x % 32, line = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
-    return shared_address(planes + lane / 16 * PLANE + line * LINES * STRIDE * HALO_WIDTH + lane % 8);
-}
-
 #if WGMMA_PRODUCTS
 
 // Steps, in pieces of 16 bytes: to the next eight channels, and to the next eight rows.
 DEVICE unsigned long long describe(const uint4* start, unsigned long long channel_step, unsigned long long row_step) {
     return row_step << 32 | channel_step << 16 | (shared_address(start) & 0x3ffff) >> 4;
 }
-
-#endif
-
-#if THROUGH_REGISTERS
-
-// A tap's matrices do not start on 128 bytes, which slows wgmma's own reading of them, and not ldmatrix.
-template <class Meanwhile>
-DEVICE void multiply(Accumulator& tile, const uint4* planes, const uint4* filters, Meanwhile meanwhile) {
-    constexpr int TAPS = PLANES * ROW_TILES <= 8 ? 3 : 1;  // whose pixels are held at once
-    meanwhile();
-    unsigned pixels = own_pixel(planes);
-    unsigned long long taps = describe(filters, COLUMNS, 8);
-    ROLLED for (int u = 0; u < 3; u++, pixels += 16 * HALO_WIDTH, taps += 3 * PLANES * COLUMNS)
-        UNROLL for (int first = 0; first < 3; first += TAPS) {
-            uint4 a[TAPS][PLANES / 2][ROW_TILES];
-            UNROLL for (int v = 0; v < TAPS; v++) UNROLL for (int plane = 0; plane < PLANES; plane += 2)
-                UNROLL for (int r = 0; r < ROW_TILES; r++)
-                    a[v][plane / 2][r] =
-                        load_matrices(pixels + 16 * (plane * PLANE + slot(first_line(r) * STRIDE, first + v)));
-            pin(tile.sums);
-            wgmma_begin();
-            UNROLL for (int v = 0; v < TAPS; v++) UNROLL for (int plane = 0; plane < PLANES; plane += 2)
-                UNROLL for (int r = 0; r < ROW_TILES; r++)
-                    wgmma(tile.sums[r], a[v][plane / 2][r], taps + ((first + v) * PLANES + plane) * COLUMNS);
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(tile.sums);
-        }
-}
-
-#elif WGMMA_PRODUCTS
 
 template <class Meanwhile>
 DEVICE void multiply(Accumulator& tile, const uint4* planes, const uint4* filters, Meanwhile meanwhile) {
@@ -216,8 +179,8 @@ DEVICE void publish_to_wgmma() {}
 template <class Meanwhile>
 DEVICE void multiply(Accumulator& tile, const uint4* planes, const uint4* filters, Meanwhile meanwhile) {
     meanwhile();
-    const int lane = threadIdx.x % 32;
-    unsigned pixels = own_pixel(planes);
+    const int lane = threadIdx.x % 32, line = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
+    unsigned pixels = shared_address(planes + lane / 16 * PLANE + line * LINES * STRIDE * HALO_WIDTH + lane % 8);
     unsigned taps = shared_address(filters + lane / 8 % 2 * COLUMNS + lane / 16 * 8 + lane % 8);
     ROLLED for (int u = 0; u < 3; u++, pixels += 16 * HALO_WIDTH, taps += 16 * 3 * PLANES * COLUMNS)
         UNROLL for (int v = 0; v < 3; v++) UNROLL for (int plane = 0; plane < PLANES; plane += 2) {

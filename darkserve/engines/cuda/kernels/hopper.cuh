@@ -123,11 +123,9 @@ WGMMA(128, NAMES_64, "{%64, %65, %66, %67}, %68, %69", SUMS_64(0))
 #if INT8
 #define WGMMA_TYPES "k32.s32.s8.s8"
 #define WGMMA_FLAGS ", 1;"
-#define HELD_FLAGS ", 1;"
 #else
 #define WGMMA_TYPES "k16.f32.f16.f16"
 #define WGMMA_FLAGS ", 1, 1, 1, 0, 0;"
-#define HELD_FLAGS ", 1, 1, 1, 0;"
 #endif
 
 // sums (64 x N, over the warpgroup) += a (64 x 32 bytes) * b (32 bytes x N), both given by descriptors.
@@ -141,15 +139,5 @@ WGMMA(64, NAMES_32, "%32, %33", SUMS_32(0))
 WGMMA(96, NAMES_48, "%48, %49", SUMS_32(0), SUMS_16(32))
 WGMMA(128, NAMES_64, "%64, %65", SUMS_64(0))
 WGMMA(256, NAMES_128, "%128, %129", SUMS_64(0), SUMS_64(64))
-
-// The same with a held in registers, as for mma.sync.
-#define HELD_WGMMA(N, NAMES, OPERANDS, ...)                                                                    \
-    DEVICE void wgmma(Sum (&sums)[N / 2], uint4 a, unsigned long long b) {                                     \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N WGMMA_TYPES " {" NAMES "}, " OPERANDS HELD_FLAGS   \
-                     : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                          \
-    }
-HELD_WGMMA(32, NAMES_16, "{%16, %17, %18, %19}, %20", SUMS_16(0))
-HELD_WGMMA(64, NAMES_32, "{%32, %33, %34, %35}, %36", SUMS_32(0))
-HELD_WGMMA(96, NAMES_48, "{%48, %49, %50, %51}, %52", SUMS_32(0), SUMS_16(32))
 
 #endif
