@@ -106,7 +106,7 @@ def markdown(rows: list[Row], peers: list[str]) -> str:
 
 def others_markdown(rows: list[Row]) -> str:
     """Each ratio is one time over another, so less is better."""
-    titles = OTHERS | {"cutlass": "CUTLASS, bare"}
+    titles = {"compile": PEERS["compile"]} | OTHERS | {"cutlass": "CUTLASS, bare"}
     peers = [peer for peer in titles if any(peer in row.milliseconds for row in rows)]
     pairs = [pair for pair in RATIOS if set(pair) <= set(peers)]
     table = [["Network", "Batch", *map(titles.__getitem__, peers), *(f"{titles[a]} / {titles[b]}" for a, b in pairs)]]

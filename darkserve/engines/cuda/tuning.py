@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from darkserve.engines.cuda import cache, driver
 from darkserve.engines.cuda.convolutions import AnyProblem, variants
+from darkserve.engines.cuda.convolutions.chain import ChainProblem
 from darkserve.engines.cuda.convolutions.problem import Variant
 from darkserve.engines.cuda.driver import Gpu, Stream
 from darkserve.engines.cuda.launch import Launch, Node
@@ -15,6 +16,7 @@ from darkserve.system.resources import usable_cores
 log = logging.getLogger(__name__)
 
 CONTENDERS = 6
+CHAIN_CONTENDERS = 3  # each takes several times as long to compile, and serves no other layer
 HOPELESS = 1.5  # times the least cost
 HOPELESS_IN_FP32 = 2.5  # on a GeForce card only timing can tell whether tensor cores beat multiply-adds
 REPEATS = 8  # in one graph, so that a short kernel's time is not the launch's
@@ -27,6 +29,8 @@ RUN = min(16, usable_cores())  # problems whose kernels are compiled side by sid
 def contenders(problem: AnyProblem) -> list[Variant]:
     """The likeliest, and the likeliest of each other kernel, since the cost model compares those least well."""
     ranked = variants(problem)
+    if isinstance(problem, ChainProblem):
+        return ranked[:CHAIN_CONTENDERS]
     leaders = {type(variant): variant for variant in reversed(ranked)}.values()
 
     def hopeful(among: Iterable[Variant], factor: float) -> list[Variant]:

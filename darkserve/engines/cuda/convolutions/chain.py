@@ -54,10 +54,6 @@ class ChainProblem(NamedTuple):
         upsamples = tuple(width // view.shape.width for view in step.inputs)
         return cls(context.device, context.batch, (height, width), links, planes, upsamples, step.op.results)
 
-    @property
-    def bf16x3(self) -> bool:
-        return False
-
     def count(self, segments: Sequence[int]) -> int:
         """Their planes."""
         return sum(self.planes[segment] for segment in segments)
