@@ -19,7 +19,7 @@ from darkserve.graph.preprocessing import DARKNET, Preprocessing
 
 Definition = Cfg | Architecture  # a network's layers, with no weights and for any input size
 
-_DARKNET_INPUT = InputRules(resize=DARKNET.resize, placement=DARKNET.placement, padding=255 * DARKNET.padding)
+_DARKNET_INPUT = InputRules(resize="align_corners", placement=DARKNET.placement, padding=255 * DARKNET.padding)
 
 
 @dataclass(frozen=True, eq=False)
