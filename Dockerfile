@@ -1,7 +1,8 @@
 # docker build -t darkserve .                    runs on an NVIDIA GPU; the host needs only the driver
 # docker build -t darkserve:cpu --target cpu .
 
-FROM python:3.11-slim-bookworm AS base
+# On Arm, PyAV decodes on the GPU from version 19 on, which has no wheel for Python 3.11.
+FROM python:3.13-slim-trixie AS base
 
 FROM base AS build-cpu
 WORKDIR /src
@@ -17,7 +18,8 @@ RUN pip --python /opt/darkserve install --no-cache-dir --constraint constraints.
 RUN find /opt/darkserve -type f \( -name "libnvrtc*.alt.so.*" -o -path "*/cupy/cuda/thrust.*.so" \) -delete
 
 FROM base AS runtime
-RUN useradd --uid 10001 --create-home darkserve && install -d --owner darkserve /cache
+# On a Jetson, the GPU's device files belong to the group video.
+RUN useradd --uid 10001 --groups video --create-home darkserve && install -d --owner darkserve /cache
 USER 10001
 WORKDIR /home/darkserve
 ENV PATH=/opt/darkserve/bin:$PATH
@@ -34,3 +36,5 @@ COPY --from=build-cpu /opt/darkserve /opt/darkserve
 FROM runtime AS gpu
 COPY --from=build-gpu /opt/darkserve /opt/darkserve
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+# GKE mounts the driver here, and does not tell the dynamic linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin

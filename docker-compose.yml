@@ -26,6 +26,7 @@ x-gpu-server: &gpu-server
   build:
     context: .
     target: gpu
+  group_add: ["${GPU_GROUP:-video}"] # a Jetson also needs its group render, whose number varies
   environment:
     <<: *environment
     DARKSERVE_DEVICE: cuda # so that a missing GPU is an error, not a slow server
