@@ -1,6 +1,6 @@
 # serve run deploy/ray-serve.yaml        on this machine, until Ctrl-C
 # serve deploy deploy/ray-serve.yaml     on a running cluster
-# docs/scaling.md explains the values.
+# docs/scaling.md explains the values, and how to stop Ray's outside calls first.
 
 proxy_location: EveryNode
 http_options:
@@ -14,15 +14,15 @@ applications:
     runtime_env:
       env_vars: # any flag of `darkserve serve`, as its variable
         DARKSERVE_MODEL: codes # or a path that every node has
-        DARKSERVE_DEVICE: cuda # with no GPU: cpu, and num_gpus: 0
-        DARKSERVE_PRECISION: fp16
+        DARKSERVE_DEVICE: cuda # CPU: cpu
+        DARKSERVE_PRECISION: fp16 # CPU: fp32
         DARKSERVE_GPU_MEMORY: 3GB # Ray does not hold a replica to its share of the card
         DARKSERVE_REQUEST_MEMORY: 2GB
     deployments:
       - name: darkserve
         ray_actor_options:
-          num_gpus: 0.25
-          num_cpus: 2
+          num_gpus: 0.25 # CPU: 0
+          num_cpus: 2 # CPU: 1
         max_ongoing_requests: 64 # two full batches
         max_queued_requests: 256 # at each proxy; more get a 503
         health_check_period_s: 2 # how soon a dead replica is replaced

@@ -1,4 +1,4 @@
-"""The packed model file: one safetensors file with all of a model. docs/accuracy.md defines it."""
+"""The packed model file: one safetensors file with all of a model. docs/packed-format.md defines it."""
 
 import hashlib
 import json

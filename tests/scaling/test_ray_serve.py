@@ -1,6 +1,8 @@
 """deploy/ray-serve.yaml on a real Ray cluster, with up to two replicas on the CPU."""
 
 import ipaddress
+import re
+import subprocess
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -27,14 +29,13 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(models):
-    config = yaml.safe_load((ROOT / "deploy/ray-serve.yaml").read_text())
+    [command] = re.findall(r"^(sed .*) > ray-cpu.yaml", (ROOT / "docs/scaling.md").read_text(), re.MULTILINE)
+    config = yaml.safe_load(subprocess.check_output(command, shell=True, cwd=ROOT))
     [application] = config["applications"]
     [deployment] = application["deployments"]
-    application["runtime_env"]["env_vars"].update(
-        DARKSERVE_MODEL=" ".join(map(str, models)), DARKSERVE_DEVICE="cpu", DARKSERVE_API_KEY=KEY
-    )
+    application["runtime_env"]["env_vars"].update(DARKSERVE_MODEL=" ".join(map(str, models)), DARKSERVE_API_KEY=KEY)
     rig = {"env_vars": {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/scaling/rig'}"}}
-    deployment["ray_actor_options"].update(num_gpus=0, num_cpus=1, runtime_env=rig)
+    deployment["ray_actor_options"].update(runtime_env=rig)
     deployment["autoscaling_config"].update(
         max_replicas=2, target_ongoing_requests=0.01, upscale_delay_s=0, look_back_period_s=2, metrics_interval_s=0.5
     )
@@ -68,7 +69,7 @@ def test_both_replicas_answer_as_the_plain_server_does(cluster, models):
         ("/detect?model=nothing", {"content": RED}),
         ("/detect", {"content": b"text"}),
     ]
-    with Server(*models, "--device", "cpu", "--half") as plain:
+    with Server(*models, "--device", "cpu") as plain:
         expected = [comparable(plain.post(path, **request)) for path, request in requests]
     assert [status for status, _ in expected] == [200] * 9 + [404, 400]
 
