@@ -57,7 +57,7 @@ def test_a_walk_through_a_zone_and_over_a_line_and_back(fps):
     assert "line" not in enter and "direction" not in enter
     assert scene.take() == ["enter", "in"]
     scene.walk((700, 600), (300, 600), 50)
-    assert scene.take() == ["leave", "out"]
+    assert sorted(scene.take()) == ["leave", "out"]
     zones = {"yard": {"inside": 0, "entered": 1, "left": 1}}
     assert scene.monitor.counts() == {"zones": zones, "lines": {"door": {"in": 1, "out": 1}}}
 

@@ -19,3 +19,15 @@ export async function imageOf(blob) {
   URL.revokeObjectURL(image.src);
   return shows ? image : null;
 }
+
+/** Each button with `data-copies` copies the text of the element that it names. */
+export function enableCopyButtons() {
+  for (const button of document.querySelectorAll("[data-copies]")) {
+    button.onclick = () => {
+      getSelection().selectAllChildren(byId(button.dataset.copies));
+      // Not navigator.clipboard, which a page served over plain HTTP on a local network does not have.
+      button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+      setTimeout(() => (button.textContent = "Copy"), 1500);
+    };
+  }
+}

@@ -3,7 +3,7 @@
 import { openCamera } from "./camera.js";
 import * as client from "./client.js";
 import { checkConnection, connection, watchConnection } from "./connection.js";
-import { byId, imageOf, showText } from "./dom.js";
+import { byId, enableCopyButtons, imageOf, showText } from "./dom.js";
 import * as messages from "./messages.js";
 import * as view from "./view.js";
 
@@ -260,13 +260,5 @@ document.ondrop = (event) => {
   else complain(messages.NOT_A_FILE);
 };
 
-for (const button of document.querySelectorAll("[data-copies]")) {
-  button.onclick = () => {
-    getSelection().selectAllChildren(byId(button.dataset.copies));
-    // Not navigator.clipboard, which a page served over plain HTTP on a local network does not have.
-    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  };
-}
-
+enableCopyButtons();
 watchConnection(refresh);

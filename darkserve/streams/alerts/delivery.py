@@ -71,6 +71,7 @@ class Delivery:
         self._reported_lost = 0
         self._reported_at = -math.inf
         self._error: str | None = None
+        self._was_rejected = False  # the last alert; only another shows whether that has ended
         self._thread = threading.Thread(target=self._run, daemon=True, name=name)
         self._thread.start()
 
@@ -158,7 +159,7 @@ class Delivery:
             why = str(error) if isinstance(error, UnreachableError) else redact(f"{type(error).__name__}: {error}")
             self._note_error(why, "alerts wait for it")
             return False
-        if self._error:
+        if self._error and (self._sending or not self._was_rejected):
             log.info("%s: it takes alerts again", self._name)
             self._error = None
         if self._sending:
@@ -173,6 +174,7 @@ class Delivery:
     def _finish(self, lost: bool) -> None:
         with self._changed:
             self._sending = None
+            self._was_rejected = lost
             self._lost += lost
             self._sent += not lost
 
