@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from darkserve.engines.box_table import SCORES, box_counts
-from darkserve.engines.cuda import driver, staging
+from darkserve.engines.cuda import driver, jpeg, staging
 from darkserve.engines.cuda.network import Network, Request, bucket
 from darkserve.engines.cuda.pre_post import Header, Purpose
 from darkserve.engines.cuda.resident import crop_on_device, keep_decoded
@@ -290,6 +290,8 @@ def _run(network: Network, work: _Work[Any], dtype: DType, slot: Slot, tasks: Se
     """Holds the lock only to put the work on the stream, so that the next call can queue behind it."""
     workspace = network.workspace
     batch = bucket(len(tasks))
+    if isinstance(tasks[0].source, Jpeg):  # or a first start would compile the decoder alone, and then the network
+        network.compile(Request(work.purpose, dtype, batch), beside=[jpeg.MODULE])
     staged = StagedBatch(workspace, slot, tasks, batch, work.words)
     request = Request(work.purpose, dtype, batch, staged.yuv)
     network.compile(request)

@@ -8,7 +8,7 @@ from darkserve.engines.cuda import driver
 from darkserve.engines.cuda.chaining import typical_batch, with_chains
 from darkserve.engines.cuda.convolutions import AnyProblem
 from darkserve.engines.cuda.convolutions.problem import Neighbours, Variant
-from darkserve.engines.cuda.launch import Launch, LaunchContext
+from darkserve.engines.cuda.launch import Launch, LaunchContext, Module
 from darkserve.engines.cuda.pre_post import Purpose, pre_post_launches
 from darkserve.engines.cuda.schedule import graph_nodes, make_plans, plan_launches, problems
 from darkserve.engines.cuda.tuning import contenders, within_time
@@ -97,10 +97,11 @@ class Network:
         before, after = pre_post_launches(request.purpose, self.graph, plan, context, scratch, request.yuv)
         return before, plan_launches(plan, context, self.workspace.tuner.choice), after
 
-    def compile(self, *requests: Request) -> None:
-        """Without the lock, so that other models go on serving."""
+    def compile(self, *requests: Request, beside: Iterable[Module] = ()) -> None:
+        """Without the lock, so that other models go on serving. `beside` are compiled at the same time."""
         if new := [request for request in requests if request not in self._compiled]:
-            self.workspace.gpu.load(launch.module for each in new for part in self.launches(each) for launch in part)
+            modules = [launch.module for each in new for part in self.launches(each) for launch in part]
+            self.workspace.gpu.load([*beside, *modules])
             self._compiled.update(new)
 
     def tune(self, batches: Iterable[int]) -> None:
