@@ -8,7 +8,7 @@ from typing import Any
 import httptools
 import uvloop
 
-from darkserve.serve.supervisor import WORKER_NICENESS
+from darkserve.serve.processes import WORKER_NICENESS
 
 FORKS = 3  # so eight processes
 

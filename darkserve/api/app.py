@@ -10,14 +10,14 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from darkserve.api import deepstack, document, kserve, native, pages
+from darkserve.api import deepstack, document, kserve, native, pages, streams
 from darkserve.api.admission import AdmissionMiddleware
 from darkserve.api.kserve_tensors import JSON_LENGTH
 from darkserve.api.middleware import RequestMiddleware
 from darkserve.errors import OptionError
-from darkserve.serve.embedded import run_embedded
-from darkserve.serve.engine.on_disk import find_models
+from darkserve.serve.embedded import check_files, run_embedded
 from darkserve.serve.errors import NotReadyError
+from darkserve.serve.live_streams import LiveStreams
 from darkserve.serve.metrics import Metrics
 from darkserve.serve.settings import Settings
 from darkserve.serve.worker.worker import Worker
@@ -27,6 +27,8 @@ StartWorker = Callable[[], AbstractAsyncContextManager[Worker]]
 
 # The first route that matches wins, so DeepStack's custom/list comes before its custom/{model}.
 ROUTERS = (native.images, native.router, deepstack.router, deepstack.images, kserve.images, kserve.router, pages.router)
+CAMERA_ROUTERS = (streams.router, streams.alerts)
+NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False}
 
 _NOT_STARTED = (
     "darkserve's application has not been started. If it is mounted, give its lifespan to the parent: "
@@ -49,7 +51,7 @@ def create_app(*model: str | os.PathLike[str], **flags: Any) -> FastAPI:
     if "," in str(flags.get("device")):
         raise OptionError("create_app runs in one process, so it takes one device")
     settings = Settings.parse({**flags, "model": [os.fspath(path) for path in model], "workers": 0})
-    find_models(settings)  # a slip shows at once
+    check_files(settings)
     return Application(settings, partial(run_embedded, settings))
 
 
@@ -65,11 +67,11 @@ class Application(FastAPI):
             exception_handlers={HTTPException: _leave_to_middleware},
             redirect_slashes=False,
             openapi_url=None,  # pages.py serves the document and /docs
-            telemetry={"tracing": False, "metrics": False, "logs": False},
+            telemetry=NO_TELEMETRY,
         )
         self.settings = settings
         self._worker: Worker | None = None
-        for router in ROUTERS:
+        for router in ROUTERS + (CAMERA_ROUTERS if settings.cameras else ()):
             self.router.routes.extend(router.routes)  # flat, since the middleware matches them too
 
         # The last one added is the first that a request meets.
@@ -89,6 +91,10 @@ class Application(FastAPI):
         if self._worker is None:
             raise NotReadyError(_NOT_STARTED)
         return self._worker
+
+    @property
+    def streams(self) -> LiveStreams:
+        return self.worker.cameras
 
     @property
     def metrics(self) -> Metrics | None:

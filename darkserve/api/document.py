@@ -40,7 +40,7 @@ def as_served(document: Document, prefix: str, model: str) -> Document:
     """A copy with the address and the examples with which /docs works as it stands."""
     served = deepcopy(document)
     served["servers"] = [{"url": prefix or "/"}]
-    examples = {"model": model, "version": ANY_VERSION}
+    examples = {"model": model, "version": ANY_VERSION, "stream": "0", "alert": "0"}
     for _, operation in _operations(served):
         for parameter in operation.get("parameters", ()):
             if parameter["in"] == "path":

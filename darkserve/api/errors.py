@@ -32,6 +32,7 @@ CODES: dict[type[Exception], tuple[int, str]] = {
     errors.WrongTaskError: (400, "wrong_task"),
     UnauthorizedError: (401, "unauthorized"),
     refusals.UnknownModelError: (404, "unknown_model"),
+    refusals.NotFoundError: (404, "not_found"),
     UploadTimeoutError: (408, "upload_timeout"),
     errors.ImageTooLargeError: (413, "too_large"),
     refusals.TooLargeError: (413, "too_large"),
@@ -52,7 +53,8 @@ _HEADERS = {
 _MEANINGS = {
     400: "The image or an option is bad, or the model has another task",
     401: "The key is missing or wrong",
-    404: "There is no such model",
+    403: "With no key, streams are shown only at a loopback address",
+    404: "There is no such model, stream or snapshot",
     408: "The body came too slowly",
     413: "The request has too many bytes or pixels",
     429: "The queue or the memory for requests is full",

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 access_log = logging.getLogger("darkserve.access")
 
 _PROBES = ("/healthz", "/readyz")
-_OPEN_PATHS = (*_PROBES, "/", "/docs", "/openapi.json")
+_OPEN_PATHS = (*_PROBES, "/", "/live", "/docs", "/openapi.json")
+_POLLED_BY_PAGES = ("/streams", "/alerts")
 _PLAIN_ID = re.compile(rb"[\w.:=+/@-]{1,128}")
 _LOGGED_PATH_LENGTH = 200
 
@@ -119,7 +120,7 @@ class RequestMiddleware:
             route = path if path in self._fixed_paths else getattr(scope["route"], "path", "other")
             metrics.record("requests", route, str(status), context.model)
             metrics.record("request_seconds", route, context.model, value=seconds)
-        is_poll = path in _PROBES or (path == "/models" and status == 200)
+        is_poll = path in _PROBES or (status == 200 and (path == "/models" or path.startswith(_POLLED_BY_PAGES)))
         if self._settings.access_log and not is_poll:
             _log_access(scope, context, status, code, seconds)
 

@@ -6,12 +6,12 @@ import reprlib
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import orjson
-from fastapi import Form, Query, Response
+from fastapi import Form, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field, field_validator
 
 from darkserve.api import schemas
-from darkserve.api.context import CurrentWorker
+from darkserve.api.context import CurrentWorker, may_see_streams
 from darkserve.api.errors import IMAGE_STATUSES, Failure, error_responses
 from darkserve.api.image_route import FILE_SCHEMA, Admitted, AdmittedRequest, ImageFile, ImageRoute
 from darkserve.api.multipart import Part
@@ -244,6 +244,6 @@ async def readyz(worker: CurrentWorker) -> schemas.Readiness:
 
 
 @router.get("/metrics", response_class=Response, responses={200: _PLAIN_TEXT, **_errors(401)})
-async def metrics(worker: CurrentWorker) -> Response:
+async def metrics(request: Request, worker: CurrentWorker) -> Response:
     """Prometheus text, for all the server's processes."""
-    return Response(await worker.scrape(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await worker.scrape(with_cameras=may_see_streams(request)), media_type=CONTENT_TYPE_LATEST)

@@ -5,12 +5,13 @@ import typer
 
 from darkserve.cli import flags
 from darkserve.cli.model_flags import ModelFlags
-from darkserve.cli.result_text import classification_text, json_line
+from darkserve.cli.result_text import classification_text
 from darkserve.cli.running import InputArguments, Report, require_some, run_through
 from darkserve.errors import OptionError
 from darkserve.media.inputs import find_inputs
 from darkserve.options import ClassifyOptions, parse_count
 from darkserve.results import Classification
+from darkserve.streams.json_lines import json_line
 from darkserve.streams.pictures import PictureResult
 from darkserve.streams.pipeline import Pipeline
 

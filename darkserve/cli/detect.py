@@ -14,7 +14,7 @@ from darkserve.cli import flags
 from darkserve.cli.detect_outputs import DetectOutputs, FileFlags
 from darkserve.cli.model_flags import ModelFlags
 from darkserve.cli.outputs import Overwrite, find_model_paths
-from darkserve.cli.result_text import darknet_text, detections_text, json_line
+from darkserve.cli.result_text import darknet_text, detections_text
 from darkserve.cli.running import InputArguments, require_some, run_through
 from darkserve.errors import OptionError
 from darkserve.media.inputs import Inputs, find_inputs
@@ -27,6 +27,7 @@ from darkserve.options import (
     parse_decode,
     parse_rate,
 )
+from darkserve.streams.json_lines import json_line
 from darkserve.streams.pictures import PictureResult
 from darkserve.streams.pipeline import Pipeline
 from darkserve.streams.sharding.pipeline import ShardedPipeline, shard_count

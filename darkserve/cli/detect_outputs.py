@@ -7,12 +7,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from darkserve.cli.result_text import json_line
 from darkserve.cli.running import Report
 from darkserve.errors import OptionError
 from darkserve.media.inputs import Inputs, is_video
 from darkserve.media.video.status import SourceStatus
 from darkserve.results import Detections
+from darkserve.streams.json_lines import json_line
 from darkserve.streams.pictures import PictureResult
 from darkserve.streams.sinks.coco_file import CocoFile
 from darkserve.streams.sinks.crops import Crops
@@ -24,7 +24,7 @@ from darkserve.system import interrupts
 from darkserve.system.outputs import Outputs, output_folder
 
 if TYPE_CHECKING:
-    from darkserve.view import LiveView
+    from darkserve.api.live_view import LiveView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,7 @@ class DetectOutputs:
         self._stack = ExitStack()
 
     def serve_view(self, address: str, statuses: dict[int, SourceStatus]) -> None:
-        from darkserve.view import LiveView  # the web framework is slow to import
+        from darkserve.api.live_view import LiveView  # the web framework is slow to import
 
         self._view = self._stack.enter_context(LiveView(address, lambda: list(statuses.values())))
         self._view_ids = {index: k for k, index in enumerate(statuses)}

@@ -1,26 +1,9 @@
 """A result as `detect` and `classify` print it."""
 
-import json
-
-import orjson
-
 from darkserve.formats.darknet.output import console_text
 from darkserve.results import Classification, Detections
 from darkserve.streams.pictures import Picture, PictureResult
 from darkserve.system.terminal import printable
-
-
-def json_line(answer: PictureResult) -> str:
-    """The HTTP reply, and where the picture came from."""
-    picture = answer.picture
-    place = {} if picture.frame is None else {"frame": picture.frame, "time": round(picture.seconds, 6)}
-    if picture.timestamp is not None:
-        place["timestamp"] = round(picture.timestamp, 6)
-    # orjson is many times as fast as json, but it cannot write ASCII alone, or a file name that is not UTF-8.
-    reply = orjson.dumps({**place, **answer.result.to_dict(), "timing_ms": answer.timing_ms}).decode()
-    if not reply.isascii():
-        reply = json.dumps(orjson.loads(reply), separators=(",", ":"))
-    return f'{{"source":{json.dumps(picture.source)},{reply[1:]}'
 
 
 def detections_text(answer: PictureResult[Detections]) -> str:

@@ -1,7 +1,6 @@
 """darkserve.toml: one model's own files and defaults."""
 
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,8 @@ from pydantic import ValidationError
 
 from darkserve.errors import ModelError
 from darkserve.formats.architecture import InputRules
-from darkserve.formats.text import find_mentioned, numbered_lines, quoted, read_text, suggestion
+from darkserve.formats.text import find_mentioned, quoted, suggestion
+from darkserve.formats.toml_file import TomlFile
 from darkserve.options import DetectOptions
 
 FILE_NAME = "darkserve.toml"
@@ -77,11 +77,7 @@ def stored_settings(path: Path, table: Mapping[str, Any]) -> Settings:
 def read_settings(path: Path) -> Settings:
     if not path.exists():
         return Settings()
-    try:
-        written = tomllib.loads("\n".join(line for _, line in numbered_lines(read_text(path, "TOML"))))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid TOML: {error}. Text and paths go in single quotes.") from None
-    return _checked(path, {key.replace("-", "_"): value for key, value in written.items()})
+    return _checked(path, {key.replace("-", "_"): value for key, value in TomlFile(path).table.items()})
 
 
 def _checked(path: Path, table: dict[str, Any]) -> Settings:

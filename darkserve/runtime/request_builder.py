@@ -28,13 +28,21 @@ _BYTES = (bytes, bytearray, memoryview)
 class RequestBuilder:
     """Makes the requests of one call to a model."""
 
-    def __init__(self, runner: Runner, options: TaskOptions, *, bgr: bool = False, on_host: bool = False) -> None:
-        """on_host: leave nothing to the GPU."""
+    def __init__(
+        self,
+        runner: Runner,
+        options: TaskOptions,
+        *,
+        bgr: bool = False,
+        on_host: bool = False,
+        second: Runner | None = None,
+    ) -> None:
+        """on_host: leave nothing to the GPU. second: the second model, where the options have only its name."""
         self._engine: Engine | None = None if on_host else runner.engine
         self._runner = runner
         self._options = options
         self._bgr = bgr
-        second = options.then
+        second = second or options.then
         self._channels = max(runner.channels, second.channels) if second else runner.channels
 
     def build(self, image: ImageSource | DevicePixels) -> Request:

@@ -1,19 +1,78 @@
 """The server inside another program: one worker on that program's event loop, and one engine on threads."""
 
 import asyncio
+import importlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 
-from darkserve.serve.engine.on_disk import find_models
+from darkserve.serve.cameras.coordinator import Coordinator
+from darkserve.serve.engine.on_disk import ModelOnDisk, find_models
 from darkserve.serve.engine.service import EngineService
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import Settings
 from darkserve.serve.worker.worker import Worker
+from darkserve.streams.cameras_file import CamerasFile
 
 log = logging.getLogger(__name__)
+
+
+def check_files(settings: Settings) -> list[ModelOnDisk]:
+    """The models to serve. It reads no weights, so a slip in the flags or the cameras file shows at once."""
+    models = find_models(settings)
+    if settings.cameras:
+        importlib.import_module("darkserve.media.video.camera")  # which says if the video extra is missing
+        CamerasFile(settings.cameras)
+    return models
+
+
+class InProcess:
+    """The engine and any cameras' coordinator, on threads of this process."""
+
+    def __init__(self, shared: SharedState, models: list[ModelOnDisk]) -> None:
+        self.has_started = False
+        self.coordinator = Coordinator(shared) if shared.settings.cameras else None
+        self._shared = shared
+        self._engine = EngineService(shared, 0, models)
+        self._coordinating: threading.Thread | None = None
+
+    def run(self, on_ready: Callable[[], object]) -> None:
+        """Until `stop`, or until either fails, and raises that."""
+
+        def on_started() -> None:
+            self.has_started = True
+            self._shared.set_started()
+            on_ready()
+
+        if not self.coordinator:
+            self._engine.run(on_started)
+            return
+        self._coordinating = threading.Thread(target=self._coordinate, args=(on_started,), name="cameras", daemon=True)
+        self._coordinating.start()
+        try:
+            self._engine.run(lambda: None)
+        finally:
+            self.stop_cameras()
+
+    def stop_cameras(self) -> None:
+        """Waits for their recordings to be completed."""
+        if self.coordinator:
+            self.coordinator.should_exit = True
+        if self._coordinating:
+            self._coordinating.join()
+
+    def stop(self) -> None:
+        self.stop_cameras()
+        self._engine.stop()
+
+    def _coordinate(self, on_started: Callable[[], None]) -> None:
+        assert self.coordinator
+        try:
+            self.coordinator.run(on_started)
+        except Exception as error:
+            self._engine.stop(error)
 
 
 @asynccontextmanager
@@ -23,7 +82,7 @@ async def run_embedded(settings: Settings, on_failure: Callable[[], object] = la
     Nothing restarts an engine that fails later. The worker's health check then fails, and `on_failure` is called.
     """
     shared = SharedState(settings)
-    engine = EngineService(shared, 0, find_models(settings))
+    engine = InProcess(shared, find_models(settings))
     worker = Worker(shared, 0, on_failure)
     ready = Future[None]()
     ready.set_running_or_notify_cancel()  # so that a cancelled start leaves it for the engine to set
@@ -34,11 +93,11 @@ async def run_embedded(settings: Settings, on_failure: Callable[[], object] = la
         async with worker.running():
             yield worker
     finally:
-        engine.stop()
+        await asyncio.to_thread(engine.stop)
         await asyncio.to_thread(thread.join)
 
 
-def _run_engine(engine: EngineService, ready: Future[None], worker: Worker) -> None:
+def _run_engine(engine: InProcess, ready: Future[None], worker: Worker) -> None:
     try:
         engine.run(lambda: ready.set_result(None))
     except Exception as error:

@@ -7,6 +7,10 @@ class UnknownModelError(DarkserveError):
     """No model has the name."""
 
 
+class NotFoundError(DarkserveError):
+    """There is no such stream or snapshot."""
+
+
 class TooLargeError(DarkserveError):
     """A request is past a limit, and would be on any server with the same flags."""
 

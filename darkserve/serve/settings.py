@@ -56,7 +56,7 @@ def _with_flag_name(parse: Callable[[str, Any], Any]) -> Callable[[Any, Validati
 
 
 def _default_workers(settings: dict[str, Any]) -> int:
-    return default_workers(len(settings["devices"]), settings["engines"])
+    return default_workers(len(settings["devices"]), settings["engines"], settings["cameras"] is not None)
 
 
 def _default_request_memory() -> int:
@@ -105,6 +105,7 @@ class Settings(HttpSettings):
     names: Path | None = None
     class_map: Path | None = None
 
+    cameras: Annotated[Path | None, _server("Run and follow the cameras of this TOML file.", "FILE")] = None
     host: Annotated[str, _server("The address to listen on.", "HOST")] = "127.0.0.1"
     port: Annotated[int, _server("0 takes any free port.", "N")] = Field(8000, ge=0, le=65535)
     engines: Annotated[int | None, _server("Engine processes on each device.", "N", default="as many as help")] = Field(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
 from darkserve.media.video.status import SourceStatus
+from darkserve.runtime.runner import Runner, TaskOptions
 from darkserve.streams.pictures import Skipped
 from darkserve.streams.stream import Stream
 from darkserve.system.resources import usable_cores
@@ -27,6 +28,9 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 10.0  # for the first frame of any camera
 # Cameras at once. Each waits 4 to 10 ms for a frame, so with 16 a card's decoders stand idle while cameras queue.
 DECODING_ON_GPU = 64
+# A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
+_BATCH_INTERVAL_PER_SOURCE = 0.0002
+_LONGEST_BATCH_INTERVAL = 0.01
 _POLL_SECONDS = 0.1
 
 
@@ -56,8 +60,36 @@ class FairSemaphore:
                 self._free += 1
 
 
+class DecodingTurns:
+    """At which the cameras of one process queue to decode."""
+
+    def __init__(self) -> None:
+        # On the CPU, more threads would only fight for the cores and the GIL.
+        self._turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
+
+    def next_frame(self, camera: "Camera") -> "VideoFrame | None":
+        """None once it is closed."""
+        frame = camera.next_frame(self._turns[camera.status.decoder])
+        if frame:
+            camera.status.has_given_a_frame = True
+        return frame
+
+
+def frames_at_once(runner: Runner) -> int:
+    """How many of the cameras' frames may be in the model's queue or batches."""
+    engine = runner.engine
+    return min(runner.max_batch, engine.best_batch) * (1 if engine.gpu_index is None else engine.concurrency)
+
+
+def batch_interval(runner: Runner, options: TaskOptions, sources: int) -> float:
+    """How long the frames of one of so many videos or cameras may wait for a fuller batch."""
+    if runner.engine.gpu_index is None or getattr(options, "tile", None):  # one frame's tiles may fill a batch
+        return 0
+    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)
+
+
 def run_cameras(
-    cameras: Sequence["Camera"], streams: Sequence[Stream[T]], frames_at_once: int, gather_seconds: float
+    cameras: Sequence["Camera"], streams: Sequence[Stream[T]], most_frames: int, gather_seconds: float
 ) -> Generator[list[T | Skipped], None, None]:
     """Runs each camera's frames through its stream. It closes the cameras.
 
@@ -65,21 +97,19 @@ def run_cameras(
     """
     answers: queue.SimpleQueue[tuple[int, T | Skipped | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
-    # On the CPU, more threads would only fight for the cores and the GIL.
-    turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
+    decoding = DecodingTurns()
     # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.
-    model_turn = FairSemaphore(frames_at_once)
+    model_turn = FairSemaphore(most_frames)
 
     def follow(index: int) -> None:
         camera = cameras[index]
         try:
             # A packet first: the credit is nearly always back by then, so the thread is woken once and not twice.
             while camera.wait_for_packets() and credits[index].acquire():
-                frame = camera.next_frame(turns[camera.status.decoder])
+                frame = decoding.next_frame(camera)
                 if not frame:
                     break
-                camera.status.has_given_a_frame = True
-                answers.put((index, _run_frame(streams[index], frame, model_turn)))
+                answers.put((index, run_frame(streams[index], frame, model_turn)))
         except BaseException as error:
             answers.put((index, error))
 
@@ -103,7 +133,7 @@ def run_cameras(
             thread.join()
 
 
-def _run_frame(stream: Stream[T], frame: "VideoFrame", turn: FairSemaphore) -> T | Skipped:
+def run_frame(stream: Stream[T], frame: "VideoFrame", turn: FairSemaphore) -> T | Skipped:
     with turn:
         if stream.status.state == "ended":  # a stop need not wait for every camera's turn
             return Skipped(f"{stream.status.source}: stopped")

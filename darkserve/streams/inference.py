@@ -5,13 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError
 from darkserve.media.decode import naming
 from darkserve.results import Result
-from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request import Request
 from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.streams.pictures import Picture, PictureResult, Skipped
@@ -20,6 +19,12 @@ HELD_BYTES = 32 << 20  # of the host's memory, by one thread: large photos are s
 
 T = TypeVar("T")
 Chunk = Sequence[Picture | Skipped]  # what one thread takes at a time
+
+
+class RunsRequests(Protocol):
+    """A `LocalModel`, or one of a server's models."""
+
+    def run(self, requests: Sequence[Request], batch_interval: float = 0) -> list[Result | Exception]: ...
 
 
 class _Decoded(NamedTuple):
@@ -36,7 +41,7 @@ def as_is(answer: T) -> T:
 class Inference:
     """It may be called from many threads, whose pictures then share batches."""
 
-    def __init__(self, model: LocalModel, builder: RequestBuilder, batch_interval: float = 0) -> None:
+    def __init__(self, model: RunsRequests, builder: RequestBuilder, batch_interval: float = 0) -> None:
         """`batch_interval` is as for `LocalModel.run`."""
         self._model = model
         self._builder = builder

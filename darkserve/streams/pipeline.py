@@ -22,7 +22,7 @@ from darkserve.runtime.costs import host_jpeg_pixels
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.runtime.runner import Runner
-from darkserve.streams.cameras import run_cameras, unless_all_fail
+from darkserve.streams.cameras import batch_interval, frames_at_once, run_cameras, unless_all_fail
 from darkserve.streams.inference import Inference, in_order
 from darkserve.streams.pictures import Picture, PictureResult, R, Skipped
 from darkserve.streams.read_ahead import one_after_another
@@ -37,9 +37,6 @@ if TYPE_CHECKING:  # it needs PyAV
 _SAMPLED_FILES = 8  # that tell whether the GPU will decode the images
 _LONG_RUN = 512  # images. Fewer do not repay timing the network.
 _VIDEO_CHUNKS = 6  # under way, for all the videos together
-# A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
-_BATCH_INTERVAL_PER_SOURCE = 0.0002
-_LONGEST_BATCH_INTERVAL = 0.01
 
 T = TypeVar("T")
 
@@ -135,8 +132,8 @@ class Pipeline(Generic[R, T]):
             for index in indices
         ]
         streams = [self._stream(index, count) for index in indices]
-        frames_at_once = self._chunk_size * (self.runner.engine.concurrency if self._on_gpu else 1)
-        return run_cameras(cameras, streams, frames_at_once, gather_seconds=self._batch_interval(count) / 4)
+        gather_seconds = batch_interval(self.runner, self.options, count) / 4
+        return run_cameras(cameras, streams, frames_at_once(self.runner), gather_seconds)
 
     def _stream(self, index: int, sources: int) -> Stream[T]:
         """For an input that runs as one of so many `sources`."""
@@ -146,7 +143,8 @@ class Pipeline(Generic[R, T]):
             assert isinstance(options, DetectOptions)
             tracker = Tracker(options)
             options = with_low_scores(options)
-        inference = Inference(self._model, RequestBuilder(self.runner, options), self._batch_interval(sources))
+        interval = batch_interval(self.runner, options, sources)
+        inference = Inference(self._model, RequestBuilder(self.runner, options), interval)
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 
     def _thread_count(self, gpu_decodes: bool) -> int:
@@ -167,8 +165,3 @@ class Pipeline(Generic[R, T]):
                 self._image_builder = RequestBuilder(self.runner, self.options, on_host=True)
                 return False
         return True
-
-    def _batch_interval(self, sources: int) -> float:
-        if not self._on_gpu or getattr(self.options, "tile", None):  # one frame's tiles may fill a batch
-            return 0
-        return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)

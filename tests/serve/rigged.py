@@ -4,6 +4,7 @@ An image gives its cue in its first pixel. The engine writes what it does to $TM
 RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds, and RIG_CONCURRENCY how many batches it runs at
 once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone.
 RIG_MOST_ENGINES is how many the host has room for, and RIG_BROKEN_ENGINE the rank of one that cannot start.
+RIG_CAMERAS is how many cameras an engine takes on a GPU, where there may be two for cameras alone.
 While $TMPDIR/mute exists, it is killed in place of each reply.
 """
 
@@ -109,6 +110,7 @@ class RiggedEngine(ReferenceEngine):
 def main():
     from darkserve import cli
     from darkserve.formats import loader
+    from darkserve.serve.cameras import coordinator, plan
     from darkserve.serve.engine import capacity, peer, repository, service, status
     from darkserve.serve.ipc import heartbeat, state
     from darkserve.serve.worker import client, worker
@@ -147,6 +149,10 @@ def main():
     state.most_engines = lambda devices, workers: int(os.environ.get("RIG_MOST_ENGINES", 1))
     capacity.free_gpu_bytes = lambda index: 80 * 10**9
     capacity.SMALL_NETWORK_SECONDS = 60
+    coordinator.POLL_SECONDS = 0.05
+    if "RIG_CAMERAS" in os.environ:
+        plan.CAMERAS_BESIDE_REQUESTS = plan.CAMERAS_PER_ENGINE = int(os.environ["RIG_CAMERAS"])
+        state.most_camera_engines = lambda devices: 2
     if "RIG_PATIENCE" in os.environ:
         heartbeat.LEAST_SECONDS = heartbeat.MOST_SECONDS = repository.AWAY_SECONDS = float(os.environ["RIG_PATIENCE"])
     cli.main()

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image
 
 import darkserve
+from darkserve.api.live_view import LiveView
 from darkserve.media.drawing import class_colour
 from darkserve.media.video.status import SourceStatus
-from darkserve.view import LiveView
 from tests.cameras.streams import mjpeg_camera
 from tests.cli.running import COMMAND
 from tests.networks import scene

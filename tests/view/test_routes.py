@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from darkserve.api.live_view import LiveView
 from darkserve.errors import OptionError
-from darkserve.view import LiveView, feeds
+from darkserve.streams import feeds
 from tests.networks import scene
 from tests.serve.running import refusal, until
 from tests.view.rig import SIZE, Rig, boxed_column, next_jpeg, open_stream, opened
@@ -32,9 +33,12 @@ def test_streams_and_metrics_give_each_sources_state(rig):
     rig.statuses[0].dropped, rig.statuses[1].source, rig.statuses[1].error = 3, "caf\udce9\x1b.mp4", "no\nanswer"
     first, second = rig.get("/streams").json()["streams"]
     assert first.pop("fps") > 0
-    assert list(first.values()) == [0, "rtsp://door/live", "live", "cpu", 2, 3, None]
+    assert 0 <= first.pop("age") < 60
+    assert first.pop("counts") == second.pop("counts") == {"zones": {}, "lines": {}}
+    assert list(first.values()) == [0, None, "rtsp://door/live", rig.model.name, "live", "cpu", 2, 3, None]
     assert second == {
         **{"id": 1, "source": r"caf\udce9\x1b.mp4", "state": "connecting", "decoder": "cpu"},
+        **{"name": None, "model": None, "age": None},
         **{"fps": 0, "frames": 0, "dropped": 0, "error": r"no\nanswer"},
     }
     families = text_string_to_metric_families(rig.get("/metrics").text)
@@ -136,7 +140,7 @@ def test_a_slow_reader_of_events_loses_whole_lines_and_one_who_left_costs_nothin
 
 
 def test_the_view_closes_quietly_past_a_viewer_who_is_stuck(rig, monkeypatch, caplog):
-    monkeypatch.setattr("darkserve.view.server._LAST_SECONDS", 0.2)
+    monkeypatch.setattr("darkserve.api.live_view._LAST_SECONDS", 0.2)
     with subscribe(rig):
         for _ in range(3):
             rig.show(0, padding="x" * 5_000_000)
@@ -160,7 +164,7 @@ def test_with_a_key_all_but_the_page_needs_it(rig):
     for path in PRIVATE:
         for headers in {}, {"Authorization": "Bearer open"}:
             assert refusal(rig.get(path, headers=headers)) == (401, "unauthorized")
-    assert all(rig.get(path).is_success for path in ("/", "/healthz", "/static/view/main.js"))
+    assert all(rig.get(path).is_success for path in ("/", "/healthz", "/static/live/main.js"))
     assert rig.get("/streams/0.jpg", headers={"Authorization": "Bearer open sesame", "Host": "nvr.test"}).is_success
 
 

@@ -92,7 +92,7 @@ class Decoder:
         if not self._has_warned_of_colours and not has_known_matrix(frame):
             self._has_warned_of_colours = True
             message = "%s: FFmpeg cannot convert its colour matrix (number %d), so it is read as BT.601"
-            log.warning(message, self._status.source, frame.colorspace)
+            log.warning(message, self._status.title, frame.colorspace)
 
     def _crop_of(self, frame: av.VideoFrame, decoder: av.VideoCodecContext) -> Crop:
         """On a GPU, FFmpeg crops a frame only at the right and the bottom. The decoder has the size to be shown."""
@@ -158,7 +158,7 @@ class Decoder:
     def _report_fallback(self, reason: str) -> None:
         assert self._gpu
         try:
-            self._gpu.fall_back(self._status.source, reason)
+            self._gpu.fall_back(self._status.title, reason)
         except ImageError as error:
             self._refusal = str(error)
             raise

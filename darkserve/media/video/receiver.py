@@ -154,7 +154,7 @@ class Receiver:
             was_reported = self._reported is not None
             self._reported = None
         if was_reported:
-            log.info("%s: connected", self._status.source)
+            log.info("%s: connected", self._status.title)
 
     def report(self, error: Exception, consequence: str) -> None:
         """A camera that stays down fills no log."""
@@ -167,7 +167,7 @@ class Receiver:
     def _log_once(self, why: str, consequence: str) -> None:
         if why != self._reported and not self._closed.is_set():
             self._reported = why
-            log.warning("%s: %s; %s", self._status.source, why, consequence)
+            log.warning("%s: %s; %s", self._status.title, why, consequence)
 
     def _await_key_frame(self, session: Session, waited: float) -> None:
         if waited > KEY_FRAME_SECONDS:

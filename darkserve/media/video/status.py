@@ -17,3 +17,9 @@ class SourceStatus:
     error: str | None = None
     refused: bool = False  # a stream's last fault is one that waiting does not mend
     has_given_a_frame: bool = False
+    name: str | None = None  # in a cameras file
+
+    @property
+    def title(self) -> str:
+        """What the log calls it."""
+        return f"{self.name} ({self.source})" if self.name else self.source

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from darkserve.runtime.batch import Batch
 from darkserve.serve.engine.peer import PeerRequest
@@ -33,7 +33,7 @@ class EngineMonitor:
     @contextmanager
     def running(self, batch: Batch) -> Iterator[None]:
         """If the batch fails, its requests stay marked as running."""
-        requests = cast(list[PeerRequest], batch.requests)
+        requests = [request for request in batch.requests if isinstance(request, PeerRequest)]
         for request in requests:
             request.arena.mark(request.offset, Progress.ALONE if request.alone else Progress.IN_BATCH)
         on_host = batch.lease is not None and batch.lease.runner.engine.gpu_index is None
@@ -41,8 +41,8 @@ class EngineMonitor:
             yield
         for request in requests:  # a crash from here on may lose their results, but is not their doing
             request.arena.mark(request.offset, Progress.WAITING)
-        if batch.frames:
-            self._metrics.record("batch_size", requests[0].model, value=len(batch.frames))
+        if batch.lease and batch.frames:
+            self._metrics.record("batch_size", batch.lease.runner.name, value=len(batch.frames))
 
     @contextmanager
     def watching(self, computes: bool = False) -> Iterator[None]:

@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from darkserve.errors import ModelError
 from darkserve.serve.engine.on_disk import ModelOnDisk, in_folder
@@ -39,8 +40,24 @@ class Repository:
         if self._settings.default_model or (models and models[0].required):
             self._shared.set_default_model(models[0].name)
         board.announce(default=self._shared.default_model)
-        for on_disk in models:
-            store.add(on_disk)
+        self._models = models
+        self._changing = threading.Lock()  # between `poll` and `require`
+        if not slot.cameras_only:
+            for on_disk in models:
+                store.add(on_disk)
+
+    def require(self, name: str) -> None:
+        """An engine that runs only cameras loads a model when one of them first needs it."""
+        status = self._board.models.get(name)
+        if not self._slot.cameras_only or (status and status.version):
+            return
+        with self._changing:
+            if name in self._store.on_disk:
+                return
+            on_disk = next((each for each in chain(self._models, self._in_folder()) if each.name == name), None)
+            if on_disk:
+                self._store.add(on_disk)
+                self._load(on_disk)
 
     def load_all(self) -> None:
         """At the first start, a broken MODEL ends the server. After a restart, it must not hold back the others."""
@@ -53,16 +70,20 @@ class Repository:
     def poll(self, stop: threading.Event) -> None:
         """Looks at the files until `stop` is set. Change events would not cross network and container mounts."""
         while not stop.wait(POLL_SECONDS):
-            if self._settings.watch:
+            if self._settings.watch and not self._slot.cameras_only:
                 self._add_new_models()
-            for on_disk in list(self._store.on_disk.values()):
-                self._follow(on_disk)
+            with self._changing:
+                for on_disk in list(self._store.on_disk.values()):
+                    self._follow(on_disk)
 
     def _add_new_models(self) -> None:
+        for on_disk in self._in_folder():
+            if on_disk.name not in self._store.on_disk:
+                self._store.add(on_disk)
+
+    def _in_folder(self) -> Iterator[ModelOnDisk]:
         with suppress(OSError):  # the folder may be in the middle of being replaced
-            for on_disk in in_folder(self._settings):
-                if on_disk.name not in self._store.on_disk:
-                    self._store.add(on_disk)
+            yield from in_folder(self._settings)
 
     def _follow(self, on_disk: ModelOnDisk) -> None:
         watch = self._settings.watch
@@ -105,7 +126,8 @@ class Repository:
     def _update_readiness(self) -> None:
         """The only model becomes the default, and stays it. One that is alone after a restart may just be the first."""
         served = self._served()
-        if len(served) == 1 and not (self._shared.default_model or (self._restarted and len(self._store.on_disk) > 1)):
+        may_have_others = self._slot.cameras_only or (self._restarted and len(self._store.on_disk) > 1)
+        if len(served) == 1 and not (self._shared.default_model or may_have_others):
             self._shared.set_default_model(served[0])
         self._board.announce(default=self._shared.default_model)  # apart, so that all workers know before any is ready
         self._board.announce(ready=True)

@@ -7,9 +7,11 @@ may be killed at any moment without holding up the others.
 import bisect
 import hashlib
 import mmap
+import pickle
 import time
 from contextlib import suppress
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -105,6 +107,23 @@ class SharedCounters:
         """Forget what a dead worker held."""
         for index in range(worker, len(self._shares), self._workers):
             self._shares[index] = 0
+
+
+class SharedRecord:
+    """One value, which a process leaves for the one that replaces it. A write that is cut short changes nothing."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._copies = [mmap.mmap(-1, most_bytes) for _ in range(2)]
+        self._writes = memoryview(mmap.mmap(-1, 8)).cast("q")
+
+    def read(self) -> Any:
+        """None before the first write."""
+        return pickle.loads(self._copies[self._writes[0] % 2]) if self._writes[0] else None
+
+    def write(self, value: object) -> None:
+        data = pickle.dumps(value)
+        self._copies[(self._writes[0] + 1) % 2][: len(data)] = data
+        self._writes[0] += 1
 
 
 class CrashQuarantine:

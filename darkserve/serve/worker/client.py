@@ -1,7 +1,6 @@
 """An HTTP worker's connection to one engine. It lives on the worker's event loop."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -13,9 +12,6 @@ from darkserve.serve.ipc.messages import Cancel, Done, EngineStatus, ModelStatus
 from darkserve.serve.ipc.state import EngineSlot, SharedState
 from darkserve.serve.worker.lease import RequestLease
 
-log = logging.getLogger(__name__)
-
-RETRY_SECONDS = 1
 UNUSED_POLL_SECONDS = 0.02
 
 
@@ -64,12 +60,9 @@ class EngineClient(asyncio.Protocol):
         while self.slot.in_use:
             self._unpacker = messages.Unpacker()
             self._lost.clear()
-            try:
-                await self._loop.create_connection(lambda: self, sock=self.slot.channel.connect(self._worker))
-                await self._lost.wait()
-            except OSError as error:  # such as no free file descriptor
-                log.error("Cannot connect to the engine on %s: %s. Trying again", self.status.device, error)
-                await asyncio.sleep(RETRY_SECONDS)
+            connection = await self.slot.channel.connect_patiently(self._worker)
+            await self._loop.create_connection(lambda: self, sock=connection)
+            await self._lost.wait()
 
     async def infer(
         self, request: Submit, warnings: tuple[str, ...], lease: RequestLease, fingerprint: Callable[[], int]

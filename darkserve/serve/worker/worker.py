@@ -5,16 +5,18 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Self
 
-from prometheus_client import generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc.messages import ModelStatus
 from darkserve.serve.ipc.state import SharedState
+from darkserve.serve.live_streams import stream_metrics
 from darkserve.serve.metrics import Scrape
+from darkserve.serve.worker.cameras import CameraClient
 from darkserve.serve.worker.engines import Engines
 from darkserve.serve.worker.gateway import Gateway
 from darkserve.serve.worker.lease import RequestLease, accounts
@@ -42,6 +44,7 @@ class Worker:
         self.settings = shared.settings
         self.metrics = shared.metrics["worker", index]
         self.engines = Engines(shared, index)
+        self.cameras = CameraClient(shared.coordinator_channel)
         self.threads = ThreadPoolExecutor(max(2, usable_cores() // len(shared.arenas)), "decode")
         self.gateway = Gateway(shared, self.engines, self.threads, self.metrics)
 
@@ -50,6 +53,8 @@ class Worker:
         if self.settings.workers:  # the process is its own
             keep_freed_blocks()
         jobs = [self._trim_when_idle, *(engine.stay_connected for engine in self.engines.clients)]
+        if self.settings.cameras:
+            jobs.append(self.cameras.stay_connected)
         tasks = [asyncio.create_task(self._run_vital(job)) for job in jobs]
         try:
             await self.engines.wait_for_status()
@@ -77,8 +82,12 @@ class Worker:
         """The requests under way for a model, over all workers."""
         return self._shared.queues.total(model.queue)
 
-    async def scrape(self) -> bytes:
+    async def scrape(self, with_cameras: bool) -> bytes:
         """The text of /metrics."""
+        cameras: list[Metric] = []
+        if with_cameras and self.settings.cameras:
+            with suppress(NotReadyError):
+                cameras += stream_metrics(await self.cameras.overview())
         memory = GaugeMetricFamily("darkserve_request_bytes", "Bodies and decoded images in flight")
         memory.add_metric([], self._shared.memory.total())
         depth = GaugeMetricFamily("darkserve_queue_depth", "Requests admitted and not yet answered", labels=["model"])
@@ -86,7 +95,7 @@ class Worker:
             depth.add_metric([name], self.queue_depth(model))
         info = GaugeMetricFamily("darkserve_info", "Always 1. Its label is darkserve's version.", labels=["version"])
         info.add_metric([VERSION], 1)
-        scrape = Scrape(self._shared.metrics.values(), [info, memory, depth, *self.engines.gauges()])
+        scrape = Scrape(self._shared.metrics.values(), [info, memory, depth, *self.engines.gauges(), *cameras])
         return await asyncio.wrap_future(self.threads.submit(generate_latest, scrape))
 
     async def _trim_when_idle(self) -> None:

@@ -70,17 +70,42 @@ class Drawings:
                 stack.callback(encoder.close, failed)
 
     def _start_encoder(self, picture: Picture) -> "EncoderThread":
-        from darkserve.streams.sinks.videos import EncoderThread, LiveVideo, Recording, SavedVideo
+        from darkserve.streams.sinks.videos import EncoderThread, LiveVideo, SavedVideo
 
         if picture.input >= len(self._outputs):
-            cameras = len(self._recordings)
             path = self._recordings[picture.input - len(self._outputs)]
-            return EncoderThread(Recording(path, picture.pixel_aspect, cameras), cameras)
+            return _start_recording(path, picture, len(self._recordings))
         output = self._outputs[picture.input]
         if is_piped(picture.source):
             file = LiveFile(output.path, keep_name=True)
             return EncoderThread(LiveVideo(file, picture.pixel_aspect, self._side_by_side), self._side_by_side)
         return EncoderThread(SavedVideo(output, picture.pixel_aspect, self._side_by_side), self._side_by_side)
+
+
+class Recorder:
+    """One of the server's cameras, with its boxes drawn. Call it from one thread."""
+
+    def __init__(self, folder: Path, name: str, side_by_side: int) -> None:
+        self._path = folder / f"{safe_stem(name)}.mp4"
+        self._side_by_side = side_by_side
+        self._encoder: EncoderThread | None = None
+        self._pool = ThreadPoolExecutor(1, "draw")
+
+    def write(self, picture: Picture, pixels: Callable[[], np.ndarray], found: Detections) -> None:
+        """As `Drawings.write_frame`."""
+        self._encoder = self._encoder or _start_recording(self._path, picture, self._side_by_side)
+        self._encoder.write(self._pool.submit(_drawn_frame, pixels, found), picture.seconds, picture.timestamp)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        if self._encoder:
+            self._encoder.close(failed=False)
+
+
+def _start_recording(path: Path, first: Picture, cameras: int) -> "EncoderThread":
+    from darkserve.streams.sinks.videos import EncoderThread, Recording
+
+    return EncoderThread(Recording(path, first.pixel_aspect, cameras), cameras)
 
 
 def _suffix(source: str) -> str:

@@ -22,6 +22,7 @@ class Snapshot:
     found: Detections
     pixels: Callable[[], np.ndarray]
     pixel_aspect: Fraction | float
+    overlay: Callable[[np.ndarray], None] | None = None  # draws more, in place
     _jpegs: dict[tuple[int, int], asyncio.Future[bytes]] = field(default_factory=dict, init=False)
 
     async def jpeg(self, most_width: int | None) -> bytes:
@@ -46,8 +47,12 @@ class Snapshot:
         return max(1, round(width * scale)), max(1, round(height * scale))
 
     def _encode(self, size: tuple[int, int]) -> bytes:
-        pixels, found = self.pixels(), self.found
+        pixels = self.pixels()
+        found = self.found
         if size != found.image_size:  # before drawing, so that the labels stay legible
             pixels = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=1))
             found = replace(found, boxes=found.boxes * np.tile(np.divide(size, found.image_size), 2), image_size=size)
-        return simplejpeg.encode_jpeg(np.asarray(found.draw(pixels)), QUALITY, colorsubsampling="420")
+        drawn = np.array(found.draw(pixels))
+        if self.overlay:
+            self.overlay(drawn)
+        return simplejpeg.encode_jpeg(drawn, QUALITY, colorsubsampling="420")
