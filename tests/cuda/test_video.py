@@ -7,6 +7,7 @@ import platform
 import queue
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import islice, product
@@ -24,7 +25,7 @@ from darkserve.engines.resize import resize
 from darkserve.graph import ops
 from darkserve.media.inputs import Inputs
 from darkserve.media.video import camera as live
-from darkserve.media.video import gpu_decoding, receiver
+from darkserve.media.video import gpu_decoding, lag, receiver
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.files import read_frames
 from darkserve.media.video.status import SourceStatus
@@ -376,6 +377,35 @@ def test_a_camera_whose_decoder_fails_goes_on_on_the_cpu(seen, card, tmp_path, c
     assert any(np.array_equal(last.pixels, pixels) for pixels in pixels_of(path))
     assert status.decoder == "cpu"
     assert "the GPU's decoder failed" in caplog.text
+
+
+@mock_only
+@pytest.mark.parametrize(
+    ("slow", "required", "expected"), [("decoder", False, 1), ("decoder", True, 0), ("model", False, 0)]
+)
+def test_cameras_go_to_the_cpu_one_at_a_time_if_their_decoder_lags(
+    seen, tmp_path, monkeypatch, caplog, slow, required, expected
+):
+    monkeypatch.setattr(lag, "WINDOW_SECONDS", 0.2)
+    monkeypatch.setattr(live, "LATE_SECONDS", 0.01)
+    monkeypatch.setattr(gpu_decoding, "MOVE_SECONDS", 1000)
+    decode = nvdec.Decoder.decode
+    if slow == "decoder":
+        monkeypatch.setattr(nvdec.Decoder, "decode", lambda *arguments: time.sleep(0.03) or decode(*arguments))
+    gpu = gpu_decoding.GpuDecoding(0, required)
+
+    def follow(url):
+        with closing(live.Camera(url, SourceStatus(url), gpu=gpu)) as camera:
+            until(iter(camera.next_frame, None), lambda frame: isinstance(frame.pixels, DevicePixels))
+            for number in range(25):
+                time.sleep(0.2 if slow == "model" and number < 5 else 0)
+                last = camera.next_frame()
+            return last.pixels
+
+    with sending(path := write_clip(tmp_path / "a.ts", [GROUND] * 30, g="3")) as url, ThreadPoolExecutor(2) as pool:
+        on_host = [pixels for pixels in pool.map(follow, [url] * 2) if isinstance(pixels, np.ndarray)]
+    assert len(on_host) == caplog.text.count("the GPU's decoders cannot keep up") == expected
+    assert all(any(np.array_equal(pixels, true) for true in pixels_of(path)) for pixels in on_host)
 
 
 @mock_only

@@ -149,7 +149,7 @@ def main():
     state.most_engines = lambda devices, workers: int(os.environ.get("RIG_MOST_ENGINES", 1))
     capacity.free_gpu_bytes = lambda index: 80 * 10**9
     capacity.SMALL_NETWORK_SECONDS = 60
-    coordinator.POLL_SECONDS = 0.05
+    coordinator.POLL_SECONDS = 0.01
     if "RIG_CAMERAS" in os.environ:
         plan.CAMERAS_BESIDE_REQUESTS = plan.CAMERAS_PER_ENGINE = int(os.environ["RIG_CAMERAS"])
         state.most_camera_engines = lambda devices: 2

@@ -14,7 +14,7 @@ def rtsp(tmp_path_factory):
     if not shutil.which("mediamtx"):
         pytest.skip("mediamtx is not on PATH")
     folder = tmp_path_factory.mktemp("clips")
-    clips = {colour: [scene({(1, 2): colour})] * 3 for colour in ("red", "green")}
+    clips = {colour: [scene({(1, 2): colour})] * 30 for colour in ("red", "green")}
     with ExitStack() as stack:
         server = stack.enter_context(RtspServer(login=("me", "secret")))
         for name, frames in clips.items():

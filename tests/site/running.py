@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tests.serve.running import Server, until
 from tests.view.rig import open_stream
 
-RATE = 10
+RATE = 25
 
 
 def toml_of(cameras, more=""):

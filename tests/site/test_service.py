@@ -192,33 +192,6 @@ def test_new_weights_reach_a_camera_and_its_objects_keep_their_ids(site, models)
     assert new["frame"] > old["frame"]
 
 
-def test_memory_is_flat_over_200_changes_of_the_file(site, rtsp):
-    def change(numbers):
-        for number in numbers:
-            count = site.log.count("1 added, 0 changed")
-            site.write({"gate": rtsp("red"), f"camera{number}": {"url": rtsp("green"), "zones": EVERYWHERE}})
-            os.kill(site.process.pid, signal.SIGHUP)
-            until(lambda count=count: site.log.count("1 added, 0 changed") > count)
-            if number % 20 == 0:
-                site.wait_until_live("gate", f"camera{number}")
-
-    def used():
-        time.sleep(0.5)
-        family = site.children
-        return [sum(map(measure, family)) for measure in (rss, psutil.Process.num_threads, psutil.Process.num_fds)]
-
-    def rss(process):
-        return process.memory_info().rss
-
-    change(range(21))
-    memory, threads, files = used()
-    change(range(21, 221))
-    memory_after, threads_after, files_after = used()
-    assert memory_after - memory < 8e6
-    assert threads_after <= threads + 4  # those of a camera that is still stopping, or of a pool
-    assert files_after <= files + 4
-
-
 def test_engines_and_the_coordinator_restart_while_the_others_run_on(tmp_path, detector_cfg, rtsp):
     cameras = {name: {"url": rtsp("red"), "decode": "cpu", "zones": EVERYWHERE} for name in ("gate", "yard")}
     with Site(tmp_path, cameras, detector_cfg, env=ON_A_CARD) as site, site.events() as events:

@@ -13,11 +13,13 @@ from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.ffmpeg import av, thread_share
 from darkserve.media.video.frames import VideoFrame
 from darkserve.media.video.gpu_decoding import GpuDecoding
+from darkserve.media.video.lag import DecoderLag
 from darkserve.media.video.receiver import Arrival, Receiver, Session
 from darkserve.media.video.settings import ConnectionSettings
 from darkserve.media.video.status import SourceStatus
 from darkserve.media.video.timing import CameraClock, RateLimit, stamp_of
 
+LATE_SECONDS = 0.1  # from a packet's arrival to its frame
 LONGEST_LAG_SECONDS = 1.0  # past this, a camera catches up however long that takes
 
 
@@ -45,6 +47,7 @@ class Camera:
         self._limit = RateLimit(fps)
         self._clock = CameraClock(time.monotonic())
         self._timed_session: weakref.ref[Session] | None = None  # it must not hold a dead decoder's memory
+        self._lag = DecoderLag()
         self._next_number = 0
         self._last_frame_at = -math.inf
         # Threads that each take a frame would delay every frame by their number.
@@ -66,7 +69,7 @@ class Camera:
             asked_at = time.monotonic()
             try:
                 with turn or nullcontext():
-                    frame = self._newest_frame(self._packets_to_decode(asked_at, run_seconds))
+                    frame = self._newest_frame(self._packets_to_decode(asked_at, run_seconds), asked_at)
             except Exception as error:
                 self._receiver.report(error, "its frames are dropped")
                 continue
@@ -108,7 +111,7 @@ class Camera:
             self._next_number += skipped
         return arrival
 
-    def _newest_frame(self, arrivals: Iterable[Arrival]) -> VideoFrame | None:
+    def _newest_frame(self, arrivals: Iterable[Arrival], asked_at: float) -> VideoFrame | None:
         first_number = self._next_number
         newest = None
         for arrival in arrivals:
@@ -120,6 +123,9 @@ class Camera:
             return None
         session = newest.arrival.session
         self._receiver.note_decoded(session)
+        now = time.monotonic()
+        if self._lag.note_frame(now, now - asked_at, is_late=now > newest.arrival.at + LATE_SECONDS):
+            session.decoder.note_lag()
         if not session.connection.is_polled and not self._limit.allows(newest.seconds):
             return None
         shown = session.decoder.as_shown(newest.frame, newest.number, newest.seconds, self._threads)

@@ -28,6 +28,7 @@ from darkserve.media.video.frames import (
 )
 from darkserve.media.video.gpu_decoding import GpuDecoding
 from darkserve.media.video.status import SourceStatus
+from darkserve.system.heap import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Decoder:
         self._kept: list[av.Packet | None] | None = [] if gpu else None  # from a key frame on, until the GPU is tried
         self._began_midway = False  # the CPU has had packets before those, and may give frames that the GPU cannot
         self._refusal: str | None = None  # why a GPU that is required cannot be used
+        self._leaves_gpu = False  # at the next key frame
+        self._has_litter = False  # the comparison of the two decoders has left freed pictures in the heap
         self._orientation = Orientation()  # the container's, which a decoder on the GPU is not told
         self._crop = Crop()  # of the last frame from the GPU
         self._has_warned_of_colours = False
@@ -56,6 +59,9 @@ class Decoder:
         """None drains it. It raises FFmpeg's errors for damage, and ImageError if the GPU fails or is missed."""
         if self._refusal:
             raise ImageError(self._refusal)
+        if self._leaves_gpu and self._in_use is not self._on_cpu and packet is not None and packet.is_keyframe:
+            self._in_use = self._on_cpu
+            self._fall_back("the GPU's decoders cannot keep up")
         if self._in_use is not self._on_cpu:
             return self._decode_on_gpu(packet)
         self._status.decoder = "cpu"
@@ -70,6 +76,11 @@ class Decoder:
         if len(self._kept) >= _MOST_KEPT_PACKETS or packet is None:
             self._fall_back("it has no whole key frame")
         return frames
+
+    def note_lag(self) -> None:
+        """A camera's frames are late because of this decoder. It goes to the CPU at a key frame, if it may."""
+        if self._gpu and self._in_use is not self._on_cpu and not self._leaves_gpu:
+            self._leaves_gpu = self._gpu.may_move_to_cpu(self)
 
     def flush(self) -> None:
         """After a gap, so that it does not build on the frames before."""
@@ -133,9 +144,13 @@ class Decoder:
         self._in_use = decoder
         self._kept = None
         self._status.decoder = "gpu"
+        self._has_litter = True
         return from_gpu
 
     def _decode_on_gpu(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        if self._has_litter:  # over 20 MB at 1080p, which each thread's own heap would keep for good
+            self._has_litter = False
+            trim_heap()
         try:
             frames = self._in_use.decode(packet)
         except _GPU_FAULTS as error:

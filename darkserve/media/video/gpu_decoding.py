@@ -1,15 +1,20 @@
 """A GPU's video decoders, as the sources of one run share them."""
 
+import copy
 import logging
+import math
 import os
 import threading
+import time
 import weakref
 from ctypes import CDLL
+from dataclasses import dataclass
 from typing import Any
 
 from darkserve.engines import cuda
 from darkserve.errors import ImageError
 from darkserve.media.video.ffmpeg import av
+from darkserve.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +23,8 @@ _EXACT_CODECS = ("h264", "hevc", "vp8", "vp9", "av1")
 _FRAMES_HELD = 24  # by one source: its decoder's 14 or so, and those on their way through the model
 # With the primary context named, FFmpeg would make every wait of the process sleep. It is the current one anyway.
 _CONTEXT: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+MOVE_SECONDS = 1.0  # between two cameras that go to the CPU, over all processes
+MOVED_FOR_EACH_CORE = 2  # 1080p at 30 frames a second takes about a quarter of a core
 _LIBRARY = "nvcuvid.dll" if os.name == "nt" else "libnvcuvid.so.1"
 
 
@@ -37,6 +44,15 @@ def diagnose() -> cuda.Finding:
     return cuda.Finding(subject, True, f"{_LIBRARY} and PyAV {av.__version__}")
 
 
+@dataclass
+class _Share:
+    """This process's part in the card's decoders."""
+
+    free_bytes: int  # on the card, before any decoder
+    processes: int
+    next_move: float = 0.0  # time.monotonic()
+
+
 class GpuDecoding:
     """With `required`, a source that cannot use the GPU fails.
 
@@ -48,10 +64,31 @@ class GpuDecoding:
         self._required = required
         self._software = diagnose()
         with cuda.using(device) as free_bytes:
-            self._budget = free_bytes // (2 * processes)
+            self._share = _Share(free_bytes, processes)
         self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._reasons: set[str] = set()
+        self._moved: weakref.WeakSet[object] = weakref.WeakSet()  # to the CPU, for lagging
         self._lock = threading.Lock()
+
+    def as_required(self) -> "GpuDecoding":
+        """For one source that must use the GPU. It shares these decoders."""
+        strict = copy.copy(self)
+        strict._required = True
+        return strict
+
+    def share_among(self, processes: int) -> None:
+        self._share.processes = processes
+
+    def may_move_to_cpu(self, owner: object) -> bool:
+        """For a camera whose decoder lags. They go one at a time, since each that goes relieves the others."""
+        share = self._share
+        with self._lock:
+            cpu_is_full = len(self._moved) >= math.ceil(MOVED_FOR_EACH_CORE * usable_cores() / share.processes)
+            if self._required or cpu_is_full or time.monotonic() < share.next_move:
+                return False
+            share.next_move = time.monotonic() + MOVE_SECONDS * share.processes
+            self._moved.add(owner)
+        return True
 
     def open(self, like: av.VideoCodecContext, owner: object) -> av.VideoCodecContext:
         """A decoder for the stream that `like` decodes. Its memory counts until `release`, or while `owner` lives."""
@@ -63,7 +100,7 @@ class GpuDecoding:
         sample_bytes = 2 if like.format and like.format.components[0].bits > 8 else 1
         size = _FRAMES_HELD * like.width * like.height * sample_bytes * 3 // 2
         with self._lock:
-            if sum(self._claims.values()) + size > self._budget:
+            if sum(self._claims.values()) + size > self._share.free_bytes // (2 * self._share.processes):
                 raise ImageError("the GPU has no memory for another decoder")
             self._claims[owner] = size
         with cuda.using(self.device):

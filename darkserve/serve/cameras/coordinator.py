@@ -58,10 +58,17 @@ class Coordinator:
 
     async def _run(self, on_ready: Callable[[], object]) -> None:
         channel = self._shared.coordinator_channel
+        loop = asyncio.get_running_loop()
+        loop.add_reader(channel.server_end, lambda: self._welcome(channel.accept()))
+        try:
+            await self._serve(on_ready)
+        finally:
+            loop.remove_reader(channel.server_end)  # or the workers that it drops would connect again
+
+    async def _serve(self, on_ready: Callable[[], object]) -> None:
         earlier = self._shared.camera_plan.read()
         if earlier:
             self._adopt(earlier)
-        asyncio.get_running_loop().add_reader(channel.server_end, lambda: self._welcome(channel.accept()))
         following = asyncio.create_task(self._follow_file(on_ready))
         tasks = [following, asyncio.create_task(self._keep_watch())]
         tasks += [asyncio.create_task(engine.stay_connected()) for engine in self._engines]

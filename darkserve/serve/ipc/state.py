@@ -25,10 +25,11 @@ class Channel(NamedTuple):
 
     client_end: socket.socket
     server_end: socket.socket
+    server: str  # for the log
 
     @classmethod
-    def create(cls) -> "Channel":
-        return cls(*socket.socketpair(type=socket.SOCK_DGRAM))
+    def create(cls, server: str) -> "Channel":
+        return cls(*socket.socketpair(type=socket.SOCK_DGRAM), server)
 
     def connect(self, client: int) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -42,7 +43,7 @@ class Channel(NamedTuple):
             try:
                 return self.connect(client)
             except OSError as error:
-                log.error("Cannot connect to another of the server's processes: %s. Trying again", error)
+                log.error("Cannot connect to %s: %s. Trying again", self.server, error)
                 await asyncio.sleep(RETRY_SECONDS)
 
     def accept(self) -> tuple[int, socket.socket] | None:
@@ -64,8 +65,8 @@ class EngineSlot:
         self.device = device  # as the flag names it
         self.rank = rank  # among the engines of its device
         self.cameras_only = cameras_only  # it answers no requests
-        self.channel = Channel.create()  # for the workers
-        self.camera_channel = Channel.create()  # for the coordinator
+        self.channel = Channel.create(f"the engine on {device}")  # for the workers
+        self.camera_channel = Channel.create(f"the engine on {device}")  # for the coordinator
         self.heartbeat = Heartbeat(deadline)
         self.metrics = Metrics()
         self._count = count
@@ -114,7 +115,7 @@ class SharedState:
             for number in range(self.camera_engines)
             for device, count in counts.items()
         ]
-        self.coordinator_channel = Channel.create()
+        self.coordinator_channel = Channel.create("the coordinator")
         self.coordinator_heartbeat = Heartbeat(settings.deadline)
         self.camera_plan = SharedRecord(PLAN_BYTES if settings.cameras else mmap.PAGESIZE)
         self.metrics = {("worker", index): Metrics() for index in range(workers)}
