@@ -8,7 +8,7 @@ FROM base AS build-cpu
 WORKDIR /src
 COPY . .
 RUN python -m venv --without-pip /opt/darkserve
-RUN pip --python /opt/darkserve install --no-cache-dir --constraint constraints.txt ".[video,heif]"
+RUN pip --python /opt/darkserve install --no-cache-dir --constraint constraints.txt ".[video,heif,mqtt]"
 # ONNX Runtime's library for C programs; its Python module has a copy built in.
 RUN find /opt/darkserve -name "libonnxruntime.so.*" -delete
 

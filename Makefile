@@ -36,7 +36,7 @@ install-dev: $(INSTALLED)-dev
 
 # The versions that the Docker image installs.
 lock: install-dev
-	$(VENV)/bin/uv pip compile pyproject.toml --extra cuda12 --extra video --extra heif --quiet --upgrade \
+	$(VENV)/bin/uv pip compile pyproject.toml --extra cuda12 --extra video --extra heif --extra mqtt --quiet --upgrade \
 		--python-version 3.13 --python-platform x86_64-manylinux_2_36 --no-annotate \
 		--custom-compile-command "make lock" --output-file constraints.txt
 

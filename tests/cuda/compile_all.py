@@ -17,7 +17,7 @@ from darkserve.graph.heads import Detector, DistanceHead, GridHead
 from tests.cuda.convolutions import ATTENTIONS, CHAINS, CONVOLUTIONS, every_launch, imagined_context
 from tests.cuda.quantized import QUANTIZED
 from tests.graph import cases
-from tests.graph.test_plan import with_every_chain
+from tests.graph.cases import with_every_chain
 
 IN_FULL, IN_PART = (75, 86, 90), (61, 80, 89, 120)
 

@@ -10,7 +10,7 @@ from darkserve.engines.cuda.schedule import problems
 from darkserve.graph.dtype import DType
 from tests.cuda.convolutions import ATTENTIONS, CHAINS, CONVOLUTIONS, every_launch
 from tests.graph import cases
-from tests.graph.test_plan import with_every_chain
+from tests.graph.cases import with_every_chain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_fallback")]
 BATCH = 3

@@ -20,7 +20,7 @@ from darkserve.graph.dtype import DType
 from tests.cuda.convolutions import CONVOLUTIONS, every_launch, imagined_context
 from tests.cuda.quantized import QUANTIZED
 from tests.graph import cases
-from tests.graph.test_plan import with_every_chain
+from tests.graph.cases import with_every_chain
 
 CFG = Path(__file__).parents[2] / "cfg"
 CARDS = [

@@ -1,11 +1,12 @@
 """Small graphs with awkward shapes, which between them reach every operation, pass and kernel."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
 from darkserve.graph import ops
 from darkserve.graph.activations import ACTIVATIONS
+from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.graph import GraphBuilder
 from darkserve.graph.heads import Detector, DistanceHead
 from darkserve.graph.ops import Shape
@@ -240,3 +241,14 @@ def random_graph(seed):
             case "block":
                 net.block(last, 24, 8)
     return net.finish(int(net.random.integers(len(net.nodes))), len(net.nodes) - 1)
+
+
+def with_every_chain(plan):
+    """Each chain is as long as it can be, whatever that costs."""
+
+    def kind(number):
+        step = plan.steps[number]
+        return can_link(step) and (step.branch, step.inputs[0].shape[1:])
+
+    runs = [list(numbers) for linked, numbers in groupby(range(len(plan.steps)), kind) if linked]
+    return Linker(plan).linked([range(run[0], run[-1] + 1) for run in runs])

@@ -1,6 +1,5 @@
 """The fused plan, run in NumPy through a real arena that starts as NaN, gives what the plain graph gives."""
 
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +7,12 @@ import pytest
 
 from darkserve.formats.darknet.network import read_network
 from darkserve.graph import ops
-from darkserve.graph.chains import Linker, can_link
 from darkserve.graph.dtype import DType
 from darkserve.graph.fused import DepthwiseBlock, FusedConv, PoolPyramid
 from darkserve.graph.passes import optimise, optimise_for_tensor_cores
 from darkserve.graph.plan import make_plan
 from tests.graph import cases
+from tests.graph.cases import with_every_chain
 
 CFG = Path(__file__).parents[2] / "cfg"
 
@@ -59,17 +58,6 @@ def end_to_end(outputs):
 def check_plan(plan, x, want):
     for steps in plan.steps, lagging(plan):
         np.testing.assert_allclose(end_to_end(run_plan(plan, x, steps)), end_to_end(want), rtol=1e-4, atol=1e-4)
-
-
-def with_every_chain(plan):
-    """Each chain is as long as it can be, whatever that costs."""
-
-    def kind(number):
-        step = plan.steps[number]
-        return can_link(step) and (step.branch, step.inputs[0].shape[1:])
-
-    runs = [list(numbers) for linked, numbers in groupby(range(len(plan.steps)), kind) if linked]
-    return Linker(plan).linked([range(run[0], run[-1] + 1) for run in runs])
 
 
 def check(graph, kind=np.float32):
