@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.networks import network_of
 from benchmarks.peer_table import (
@@ -80,6 +81,9 @@ def measure(row: Row, peers: list[str], args: argparse.Namespace, parent: Connec
     graph = network_of(row.model)
     row.size = f"{graph.input_shape.width}x{graph.input_shape.height}"
     x = np.random.default_rng(0).random((row.batch, *graph.input_shape), np.float32)
+    if args.image:
+        photo = Image.open(args.image).convert("RGB").resize((graph.input_shape.width, graph.input_shape.height))
+        x[-1] = np.asarray(photo).transpose(2, 0, 1) / 255
     first_outputs: Outputs = []
 
     @functools.cache
@@ -230,6 +234,7 @@ def main() -> int:
     add("--also", action="append", default=[], metavar="MODEL", help="one more model, beside the default ones")
     add("--batch", type=lambda text: [int(word) for word in text.split(",")], default=[1, 32], help="default: 1,32")
     add("--peers", type=lambda text: text.split(","), default=list(PEERS), help=PEERS_HELP)
+    add("--image", type=Path, help="compare the peers on this photo; on noise, some outputs vary less than fp16 rounds")
     add("--cutlass", metavar="COMMAND", help="the program that times CUTLASS; see above")
     add("--device", default="cuda", help="cuda or cuda:N; cpu or reference try the benchmark out, in fp32")
     add("--out", type=Path, metavar="FILE", help="write the figures as JSON, again after each row")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from benchmarks.peer_table import CARDS, Row, markdown, roofline_ms
 from darkserve.formats.darknet.cfg import read_cfg
@@ -93,6 +94,13 @@ def test_the_other_precisions_and_cards_are_timed_beside_cutlass(cfg):
     cells = dict(zip(header, row, strict=True))
     assert (cells["CUTLASS, bare"], cells["fp16 as sm_86 / CUTLASS, bare"]) == ("1000000", "0.00")
     assert "fp16 as sm_75 / fp16 as sm_86 |" in cells
+
+
+def test_the_peers_are_compared_on_the_photo_that_is_given(cfg, tmp_path):
+    arguments = cfg, "--batch", 1, "--peers", "sm86", "--image", tmp_path / "photo.png"
+    assert "photo.png" in peers(*arguments).stderr
+    Image.new("L", (5, 7), 90).save(tmp_path / "photo.png")
+    assert peers(*arguments).returncode == 0
 
 
 def test_a_compilation_that_runs_out_of_time_costs_no_other_figure(cfg, tmp_path):
