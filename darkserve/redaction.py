@@ -29,14 +29,17 @@ _STARTS_WITH_HOST = rf"{_HOST}(?=/|\?\w+=|\?\*|$)"
 _SCHEME = rf"(?:[a-z][a-z0-9+]{{1,15}}:/{{2,}}|(?:{'|'.join(STREAM_SCHEMES)}):/)"  # pathlib leaves one slash
 _LOGIN_WITH_SPACES = rf"(?!{_HOST}/)[^\s/]*:(?:(?!://).){{0,200}}@(?=\S)"
 _ADDRESS_IN_TEXT = re.compile(rf"({_SCHEME}(?:{_LOGIN_WITH_SPACES})?\S*?)(?=['\"`]?[:,.;)]?(?:\s|$))", re.I)
+_ADDRESS_WITH_NO_SCHEME = re.compile(
+    rf"""(?<![^\s'"`])(?://)?[\w.-]{{2,64}}:[^\s/\\]{{1,200}}@{_HOST}[^\s'"`]*?(?=['"`]|[:,.;)]?(?:\s|$))"""
+)
 _PUBLIC_DOWNLOAD = re.compile(r"https://github\.com/[\w-]+/darknet/releases/download/[\w./-]+")
 
 
 def redact(text: str) -> str:
     """The text with each address in it as `redact_address` gives it."""
-    if ":/" not in text:
-        return text
-    return _ADDRESS_IN_TEXT.sub(lambda found: redact_address(found[0]), text)
+    if ":/" in text:
+        text = _ADDRESS_IN_TEXT.sub(lambda found: redact_address(found[0]), text)
+    return _ADDRESS_WITH_NO_SCHEME.sub(HIDDEN, text) if "@" in text else text
 
 
 def redact_address(address: str) -> str:

@@ -17,7 +17,6 @@ from darkserve.streams.pictures import PictureResult
 from darkserve.streams.sinks.coco_file import CocoFile
 from darkserve.streams.sinks.crops import Crops
 from darkserve.streams.sinks.drawings import Drawings
-from darkserve.streams.sinks.files import is_piped
 from darkserve.streams.sinks.label_files import LabelFiles
 from darkserve.streams.sinks.result_file import open_result_file
 from darkserve.system import interrupts
@@ -82,9 +81,8 @@ class DetectOutputs:
         self._inputs = inputs
         self._outputs = outputs
         self._describe = describe
-        is_live = bool(flags.out) and (bool(inputs.streams) or any(map(is_piped, inputs.files)))
         self._drawings = Drawings(flags.save, inputs, outputs) if flags.save else None
-        self._result_file = open_result_file(flags.out, outputs, is_live) if flags.out else None
+        self._result_file = open_result_file(flags.out, outputs, inputs) if flags.out else None
         self._coco_file = CocoFile(flags.out_coco, outputs) if flags.out_coco else None
         overwrite_labels = flags.overwrite or flags.overwrite_labels
         self._label_files = LabelFiles(outputs, overwrite_labels) if flags.save_labels else None

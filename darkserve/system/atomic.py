@@ -24,10 +24,10 @@ class AtomicFile:
         with errors_naming(self._path):
             self.file.flush()
             if self._temporary and self._target.exists():
-                before_replacing()
                 os.fsync(self.file.fileno())  # so that a power cut leaves one of the two
                 with suppress(OSError):  # FAT and some network drives have no modes
                     shutil.copymode(self._target, self._temporary)
+                before_replacing()
             self.file.close()
             if self._temporary:
                 self._temporary.replace(self._target)

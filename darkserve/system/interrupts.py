@@ -25,6 +25,11 @@ def install() -> None:
             signal.signal(number, _on_signal)
 
 
+def has_come() -> bool:
+    """Whether a signal has asked the command to end."""
+    return _State.first_signal < math.inf
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """A signal that comes during this block, on the main thread, takes effect after it."""
@@ -42,7 +47,7 @@ def _on_signal(*_: object) -> None:
     now = time.monotonic()
     if now > _State.first_signal + GRACE_SECONDS:
         raise KeyboardInterrupt
-    if _State.first_signal < math.inf:
+    if has_come():
         return
     _State.first_signal = now
     if not _State.deferring:

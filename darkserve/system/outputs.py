@@ -5,6 +5,7 @@ replaced. `Outputs.claim` applies the rule before the work starts, and writing t
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ class Outputs:
 
     def claim(self, flag: str, path: Path, is_ours: Recogniser | None = None) -> Output:
         """Raises OptionError if `flag` may not write there. With no `is_ours`, any existing file needs --overwrite."""
+        _refuse_address(flag, path)
         output = Output(flag, path, is_ours, self.overwrite)
         real_path = os.path.realpath(path)
         folder = Path(real_path).parent
@@ -111,12 +113,19 @@ class Outputs:
 
 def output_folder(flag: str, folder: Path) -> Path:
     """Makes the folder, if it is missing."""
+    _refuse_address(flag, folder)
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"{flag} takes a folder, and {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise OptionError(f"{flag}: the folder {folder} is read-only")
     return folder
+
+
+def _refuse_address(flag: str, path: Path) -> None:
+    """It would become folders that are named after its login."""
+    if re.match(r"[a-z][a-z0-9+]+:[/\\]", str(path), re.IGNORECASE):
+        raise OptionError(f"{flag} writes to this machine's files, and cannot take the address {path}")
 
 
 def failure_text(path: Path, error: Exception) -> str:

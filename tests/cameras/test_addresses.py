@@ -95,6 +95,11 @@ def test_cameras_that_would_look_alike_are_numbered(model):
         ["detect", SECRET.replace("//", "/"), SECRET.replace("rtsp", "srt"), SECRET.removeprefix("rtsp://")],
         ["detect", SECRET.partition("@")[2]],
         ["eval", "codes", SECRET],
+        ["serve", SECRET.removeprefix("rtsp://")],
+        [SECRET.removeprefix("rtsp://")],
+        ["detect", SECRET.removeprefix("rtsp:"), "gate.local:554/hunter22"],
+        ["detect", __file__, "--save", SECRET],
+        ["detect", __file__, "--out", SECRET],
     ],
     ids=lambda arguments: " ".join(arguments)[:16],
 )
@@ -102,6 +107,13 @@ def test_an_address_in_the_wrong_place_is_refused_without_its_secrets(arguments)
     refusal = darkserve(*arguments, status=2).stderr
     assert "***" in refusal
     assert "hunter" not in refusal
+
+
+@pytest.mark.parametrize(
+    "text", ["mAP@0.5: 3", "shots/12:30@2x.png: it is empty", "me@example.org: a@b", "C:\\a@b.jpg"]
+)
+def test_text_that_holds_no_login_is_left_alone(text):
+    assert str(library.ImageError(text)) == text
 
 
 def test_no_traceback_shows_a_secret(model):

@@ -8,7 +8,7 @@ import re
 import signal
 import subprocess
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from fractions import Fraction
 
@@ -169,6 +169,33 @@ def test_a_reader_that_stalls_holds_up_neither_the_recording_nor_a_stop(detect, 
         wait_for(lambda: time.sleep(0.2) or len(recorded(tmp_path)[0]) > 200)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 130
+
+
+def test_a_pipe_as_out_holds_up_no_camera(detect, tmp_path):
+    """It has no reader at first, and then one that stalls."""
+    os.mkfifo(fifo := tmp_path / "a.json")
+    with mjpeg_camera(rate=200) as url, started(*detect, url, "--json", "--threshold", 0, "--out", fifo) as process:
+        assert all(process.stdout.readline() for _ in range(5))
+        with fifo.open() as reader:
+            assert all(process.stdout.readline() for _ in range(200))
+            process.send_signal(signal.SIGTERM)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(process.stdout.read)
+                text = reader.read()
+        assert process.wait() == 130
+    assert len(text) > 100_000  # more than a pipe holds
+    assert len(json.loads(text)) >= 205
+
+
+def test_a_pipe_that_stays_full_refuses_whole_writes_and_lets_the_run_end(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(files, "MOST_QUEUED_BYTES", 1000)
+    monkeypatch.setattr(files, "_LAST_SECONDS", 0.01)
+    os.mkfifo(tmp_path / "a")
+    with closing(files.LivePipe(tmp_path / "a", b"]")) as pipe:
+        pipe.write(bytes(2000))
+        with pytest.raises(OSError, match="its reader is too slow"):
+            pipe.write(bytes(5))
+    assert "did not take the last 2001 bytes" in caplog.text
 
 
 def test_the_oldest_lines_are_dropped_whole_and_counted(monkeypatch, caplog):

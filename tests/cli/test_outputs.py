@@ -197,6 +197,28 @@ def test_a_signal_completes_the_outputs(detect, tmp_path, number):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_run_that_is_stopped_early_keeps_the_whole_files_of_the_run_before(detect, tmp_path, monkeypatch):
+    inputs = write_scene(tmp_path / "in/a.png"), write_video(tmp_path / "in/b.mkv", [scene()] * 200)
+    outputs = "--out", tmp_path / "a.json", "--out-coco", tmp_path / "coco.json", "--save", tmp_path
+    darkserve(*detect, *inputs, *outputs)
+    (tmp_path / "a.json").chmod(0o600)
+    before = contents(tmp_path)
+
+    def entry(found, source, number):
+        if number == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return result_entry(found, source, number)
+
+    monkeypatch.setattr("darkserve.streams.sinks.result_file.result_entry", entry)
+    log = darkserve(*detect, *inputs, *outputs, status=130).stderr
+    assert len(json.loads((tmp_path / "a.json").read_text())) < 200
+    assert (tmp_path / "a.json").stat().st_mode & 0o777 == 0o600
+    for name in "a.json", "coco.json", "b.mp4":
+        (kept,) = tmp_path.glob(name.replace(".", "_*."))
+        assert kept.read_bytes() == before[tmp_path / name]
+        assert f"is kept as {kept.name}" in log
+
+
 def test_a_run_whose_reader_has_gone_says_so_and_leaves_the_old_files(detect, tmp_path):
     inputs = write_scene(tmp_path / "in/a.png"), write_video(tmp_path / "in/b.mkv", [scene()] * 400)
     outputs = "--out", tmp_path / "a.json", "--out-coco", tmp_path / "coco.json", "--save", tmp_path

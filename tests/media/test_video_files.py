@@ -4,6 +4,7 @@ import io
 import os
 from contextlib import nullcontext
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -203,6 +204,69 @@ def test_frames_after_a_hole_keep_their_times(tmp_path):
 @pytest.mark.parametrize("name", ["a.mkv", "a.wmv", "a.avi"])
 def test_sound_that_outlasts_the_picture_is_no_damage(tmp_path, name):
     assert len(read(write(tmp_path / name, sound_seconds=5))) == COUNT
+
+
+@pytest.mark.parametrize("start", [1, 3600])
+def test_a_cut_is_found_in_a_saved_stream_that_starts_late(tmp_path, start):
+    with av.open(write(tmp_path / "h264.flv")) as source, av.open(path := tmp_path / "late.flv", "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.pts += 1000 * start
+            packet.dts += 1000 * start
+            packet.stream = stream
+            target.mux(packet)
+    assert len(read(path)) == COUNT
+    with av.open(path) as container:
+        cut = list(container.demux())[COUNT - 8].pos
+    os.truncate(path, cut)
+    assert len(read(path, "cut off")) == COUNT - 8
+
+
+def test_a_long_subtitle_is_no_damage_and_hides_no_cut(tmp_path):
+    (tmp_path / "a.srt").write_text("1\n00:00:00,100 --> 00:00:09,000\nGate\n")
+    path = tmp_path / "titled.mkv"
+    with av.open(write(tmp_path / "a.mkv")) as video, av.open(tmp_path / "a.srt") as text, av.open(path, "w") as target:
+        streams = [target.add_stream_from_template(source.streams[0]) for source in (text, video)]
+        for source, stream in zip((text, video), streams, strict=True):
+            for packet in filter(lambda packet: packet.size, source.demux()):
+                packet.stream = stream
+                target.mux(packet)
+    assert len(read(path)) == COUNT
+    os.truncate(path, path.stat().st_size // 2)
+    read(path, r"it ends at \d.\d\d s of 1.6")
+
+
+def test_an_avi_that_was_saved_from_a_pipe_is_no_damage(tmp_path):
+    with (
+        (path := tmp_path / "a.avi").open("wb") as file,
+        av.open(SimpleNamespace(write=file.write), "w", "avi") as pipe,
+    ):
+        stream = pipe.add_stream("mpeg4", 25, width=128, height=96)
+        for pixels in FRAMES:
+            pipe.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        pipe.mux(stream.encode(None))
+    assert len(read(path)) == COUNT
+
+
+@pytest.mark.parametrize("rate", [8000, 32000])
+def test_the_delay_of_wma_sound_is_no_damage(tmp_path, rate):
+    with av.open(path := tmp_path / "a.wmv", "w") as container:
+        video = container.add_stream("wmv2", 120, width=128, height=96)
+        sound = container.add_stream("wmav2", rate, layout="mono", bit_rate=32000)
+        for pixels in FRAMES:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, rate), np.float32), "fltp", "mono")
+        silence.sample_rate = rate
+        silence.pts = 0
+        container.mux(sound.encode(silence) + sound.encode(None))
+    assert len(read(path)) == COUNT
+
+
+def test_sound_with_cover_art_is_no_video(tmp_path):
+    def as_cover(stream):
+        stream.disposition = av.stream.Disposition.attached_pic
+
+    read(write(tmp_path / "a.mp4", FRAMES[:1], "mjpeg", as_cover, sound_seconds=3), "it holds no video")
 
 
 @pytest.mark.parametrize("open_gop", [0, 1])

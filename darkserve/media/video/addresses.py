@@ -16,8 +16,8 @@ _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 _ADDRESS_SIGNS = re.compile(
     rf"""://
     | ^(?:{"|".join(STREAM_SCHEMES)})[:;/]+[/\\]  # a mistyped scheme
-    | ^[^/\\:]{{2,}}:.*@  # a login
-    | ^\d+(?:\.\d+){{3}}:\d+/  # a host and a port
+    | ^(?://)?[^/\\:]{{2,}}:.*@  # a login
+    | ^(?://)?(?:\d+(?:\.\d+){{3}}|localhost|[\w.-]+\.[a-z]+):\d+/  # a host and a port
     | [?&]\w+=  # a query""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -1,7 +1,9 @@
 """Whether a video file is whole: FFmpeg reported no fault, and the frames reach the duration that the file states."""
 
 import io
+import math
 import os
+import re
 from collections import deque
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +16,9 @@ from darkserve.media.video.timing import frame_interval, stamp_of
 
 _SLACK_SECONDS = 0.05  # writers round, and count a codec's delay in different ways
 _LONE_FRAME_SECONDS = 1.0  # with no second frame, its length may be unknown
+_MOST_OVERRUN_SECONDS = 0.5  # of the packets, past a duration that counts from 0
+_WMA_DELAY_SECONDS = 0.064  # its longest frame, which a file's duration includes
+_UNKNOWN_AVI_FRAMES = 1 << 30  # what FFmpeg states when it writes to a pipe
 _MOST_BYTES_BETWEEN_BLOCKS = 256  # in Matroska
 
 
@@ -93,19 +98,30 @@ class DamageCheck:
         """The header's count of frames would not do: a trimmed phone video shows fewer than it holds."""
         if not path.is_file():  # what writes to a pipe can only guess its duration
             return None
-        of_video, of_file = _stated_durations(path, self._stream.index)
-        if of_video and self._format != "asf":  # which gives each stream the file's
-            stated = of_video
-            reached = self._reach.of_frames
-        else:
-            stated = of_file
-            reached = max(self._reach.of_frames, self._reach.of_others)
+        reached, stated = self._reached_and_stated(path)
         last_frame = self._reach.longest_interval if self.frame_count > 1 else _LONE_FRAME_SECONDS
         if reached + last_frame + _SLACK_SECONDS < stated:
             return f"is cut off or damaged: it ends at {reached:.2f} s of {stated:.2f} s"
         if any(entry.pos + entry.size > path.stat().st_size for entry in self._stream.index_entries[-1:]):
             return "is cut off"
         return None
+
+    def _reached_and_stated(self, path: Path) -> tuple[float, float]:
+        reach = self._reach
+        if self._format == "avi" and self._stream.frames == _UNKNOWN_AVI_FRAMES:
+            return reach.of_frames, 0
+        of_video, of_file = _stated_durations(path, self._stream.index)
+        if of_video and self._format != "asf":  # which gives each stream the file's
+            return reach.of_frames, of_video
+        reached = max(reach.of_frames, reach.of_others)
+        if reach.of_subtitles > reached:  # one that starts before a cut may last past it
+            tagged = _tagged_duration(self._stream)
+            return (reached, min(tagged, of_file)) if tagged else (reach.of_subtitles, of_file)
+        if self._format == "flv" and reached > of_file + reach.longest_interval + _MOST_OVERRUN_SECONDS:
+            return reached - reach.start, of_file  # it starts late, and its writer counted from there
+        if self._format == "asf" and reach.of_others:
+            return reached + _WMA_DELAY_SECONDS, of_file
+        return reached, of_file
 
     def _first_fault(self) -> str | None:
         if not self.frame_count:
@@ -127,6 +143,8 @@ class _Reach:
     def __init__(self, stream: av.VideoStream) -> None:
         self.of_frames = 0.0
         self.of_others = 0.0
+        self.of_subtitles = 0.0
+        self.start = math.inf  # of its earliest frame or packet
         self.longest_interval = frame_interval(stream)  # the last frame may stay as long
         self._tick = float(stream.time_base or 0)
         self._last_stamp: float | None = None
@@ -136,6 +154,7 @@ class _Reach:
         stamp = stamp_of(frame, self._tick)
         if stamp is None:
             stamp = self.of_frames
+        self.start = min(self.start, stamp)
         if self._last_stamp is not None:
             self.longest_interval = max(self.longest_interval, stamp - self._last_stamp)
         self._last_stamp = stamp
@@ -148,7 +167,12 @@ class _Reach:
         if packet.stream.type == "audio":  # WMA's packets state too short a length, or none
             length = max(length, packet.pts - self._last_pts.get(packet.stream_index, packet.pts))
             self._last_pts[packet.stream_index] = packet.pts
-        self.of_others = max(self.of_others, (packet.pts + length) * float(packet.time_base))
+        self.start = min(self.start, packet.pts * float(packet.time_base))
+        end = (packet.pts + length) * float(packet.time_base)
+        if packet.stream.type == "subtitle":
+            self.of_subtitles = max(self.of_subtitles, end)
+        else:
+            self.of_others = max(self.of_others, end)
 
 
 class _SkippedBytes:
@@ -177,6 +201,12 @@ class _FileOfUnknownSize(io.FileIO):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return -1 if whence == os.SEEK_END else super().seek(offset, whence)
+
+
+def _tagged_duration(stream: av.VideoStream) -> float:
+    """In seconds, or 0. Matroska states a stream's own in a tag."""
+    found = re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", ""))
+    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3]) if found else 0
 
 
 def _stated_durations(path: Path, stream_index: int) -> tuple[float, float]:

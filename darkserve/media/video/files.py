@@ -67,7 +67,7 @@ def read_frames(
     try:
         with _open(name, stdin_head) as container:
             stream = container.streams.best("video")
-            if not isinstance(stream, av.VideoStream):
+            if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
                 raise ImageError("it holds no video")
             # The last of several files to end decodes alone, so none gets very few threads.
             decoder = Decoder(stream, "AUTO", thread_share(side_by_side, 4), status, gpu)

@@ -1,9 +1,12 @@
-"""The two ways to write a file as the results come. Neither begins before there is something to put in it.
+"""The ways to write a file as the results come. None begins before there is something to put in it.
 
 What can be made again goes to a `PendingFile`. What a camera or a pipe gave cannot be, and goes to a `LiveFile`.
+A camera must not wait for a reader either, so it writes a pipe through a `LivePipe`.
 """
 
+import errno
 import itertools
+import logging
 import os
 import stat
 import time
@@ -12,8 +15,15 @@ from io import FileIO
 from pathlib import Path
 
 from darkserve.media.inputs import STDIN, is_video
+from darkserve.system import interrupts
 from darkserve.system.atomic import AtomicFile, errors_naming
 from darkserve.system.outputs import Output
+
+log = logging.getLogger(__name__)
+
+MOST_QUEUED_BYTES = 8 << 20  # for a pipe
+_LAST_SECONDS = 2.0  # at the end, for a pipe's reader to take the rest
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # Windows has none
 
 
 class PendingFile:
@@ -32,7 +42,14 @@ class PendingFile:
 
     def commit(self) -> None:
         if self._hidden:
-            self._hidden.commit(self._output.check)
+            self._hidden.commit(self._before_replacing)
+
+    def _before_replacing(self) -> None:
+        self._output.check()
+        if interrupts.has_come():  # the new file is partial, and the old one may be whole
+            kept = _move_aside(Path(os.path.realpath(self._output.path)))
+            if kept:
+                log.warning("The run was stopped early, so the earlier %s is kept as %s", self._output.path, kept.name)
 
     def close(self) -> None:
         """Discards what has not been committed."""
@@ -90,6 +107,51 @@ class LiveFile:
                 _write_at(file, self._length, self._ending)
 
 
+class LivePipe:
+    """A pipe or a device. A write never waits for the reader: it is queued whole, or it fails."""
+
+    def __init__(self, path: Path, ending: bytes) -> None:
+        self.path = path
+        self._ending = ending
+        self._descriptor: int | None = None
+        self._queued = bytearray()
+        self._has_begun = False
+
+    def write(self, data: bytes) -> None:
+        self._send()
+        if len(self._queued) > MOST_QUEUED_BYTES:
+            raise OSError(errno.EAGAIN, "its reader is too slow")
+        self._queued += data
+        self._has_begun = True
+        with suppress(OSError):  # the next write reports it
+            self._send()
+
+    def close(self) -> None:
+        if not self._has_begun:
+            return
+        self._queued += self._ending
+        deadline = time.monotonic() + _LAST_SECONDS
+        with suppress(OSError):
+            while not self._send() and time.monotonic() < deadline:
+                time.sleep(0.001)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        if self._queued:
+            log.error("%s is cut off: its reader did not take the last %d bytes", self.path, len(self._queued))
+
+    def _send(self) -> bool:
+        """As much as the reader has room for. Returns whether that was all."""
+        try:
+            if self._descriptor is None:
+                self._descriptor = os.open(self.path, os.O_WRONLY | _NO_WAIT)
+            while self._queued:
+                del self._queued[: os.write(self._descriptor, self._queued)]
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ENXIO):  # it is full, or has no reader yet
+                raise
+        return not self._queued
+
+
 def is_piped(source: str) -> bool:
     """Whether it is a video that can be read only once: standard input, unless that is a file, or a named pipe."""
     if not is_video(source):
@@ -117,17 +179,18 @@ def _create_new(path: Path) -> FileIO:
             candidate = path.with_stem(f"{path.stem}-{next(numbers)}")
 
 
-def _move_aside(path: Path) -> None:
+def _move_aside(path: Path) -> Path | None:
+    """Returns its new name, if it held anything."""
     try:
         status = path.stat()
     except FileNotFoundError:
-        return
+        return None
     if not status.st_size:
         path.unlink()
-        return
+        return None
     placeholder = _create_new(dated(path, status.st_mtime))
     placeholder.close()
-    path.replace(placeholder.name)
+    return path.replace(placeholder.name)
 
 
 def _write_at(file: FileIO, offset: int, data: bytes) -> None:

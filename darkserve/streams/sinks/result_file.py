@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from darkserve.formats.darknet.output import is_result_json, result_entry
+from darkserve.media.inputs import Inputs
 from darkserve.results import Detections
-from darkserve.streams.sinks.files import LiveFile, PendingFile
+from darkserve.streams.sinks.files import LiveFile, LivePipe, PendingFile, is_piped
 from darkserve.system.atomic import is_pipe_or_device
 from darkserve.system.outputs import Output, Outputs, failure_text
 
@@ -36,10 +37,10 @@ class ResultFile:
 
 
 class LiveResultFile:
-    """For cameras and pipes. It is valid JSON after each result, and an earlier run's file is kept beside it."""
+    """For cameras and pipes. A file is valid JSON after each result, and an earlier run's is kept beside it."""
 
-    def __init__(self, output: Output) -> None:
-        self._file = LiveFile(output.path, _ENDING, keep_name=True)
+    def __init__(self, file: LiveFile | LivePipe) -> None:
+        self._file = file
         self._count = 0
         self._lost = 0
         self._is_failing = False
@@ -65,9 +66,13 @@ class LiveResultFile:
         self._file.close()
 
 
-def open_result_file(path: Path, outputs: Outputs, live: bool) -> ResultFile | LiveResultFile:
+def open_result_file(path: Path, outputs: Outputs, inputs: Inputs) -> ResultFile | LiveResultFile:
     output = outputs.claim("--out", path, is_result_json)
-    return LiveResultFile(output) if live and not is_pipe_or_device(path) else ResultFile(output)
+    if is_pipe_or_device(path):
+        return LiveResultFile(LivePipe(path, _ENDING)) if inputs.streams else ResultFile(output)
+    if inputs.streams or any(map(is_piped, inputs.files)):
+        return LiveResultFile(LiveFile(path, _ENDING, keep_name=True))
+    return ResultFile(output)
 
 
 def _entry(found: Detections, source: str, frame_id: int) -> bytes:
