@@ -14,6 +14,7 @@ from darkserve.api.image_route import Admitted, AdmittedRequest, ImageFile, Imag
 from darkserve.api.multipart import MAX_FIELD_BYTES
 from darkserve.api.routers import make_router
 from darkserve.api.upload import Upload
+from darkserve.engines.choose import is_gpu
 from darkserve.errors import ImageError
 from darkserve.options import FRACTION
 from darkserve.results import Detections
@@ -198,7 +199,7 @@ async def _detect(request: AdmittedRequest, form: DeepStackForm, command: Litera
         process_ms=round(sum(timing_ms.values())),
         analysis_round_trip_ms=total_ms,
         command=command,
-        inference_device="GPU" if found.device.startswith("cuda") else "CPU",
+        inference_device="GPU" if is_gpu(found.device) else "CPU",
         warnings=list(found.warnings),
     )
     return Response(reply.model_dump_json(), media_type="application/json")

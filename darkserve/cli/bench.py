@@ -11,7 +11,7 @@ from darkserve.bench.timing import Measurement, Reference, measure
 from darkserve.cli import flags
 from darkserve.cli.bench_report import print_json, print_text
 from darkserve.cli.outputs import Overwrite, model_paths
-from darkserve.engines.choose import choose_device, choose_precision
+from darkserve.engines.choose import choose_device, choose_precision, is_gpu
 from darkserve.engines.engine import Precision
 from darkserve.errors import OptionError
 from darkserve.formats.loader import runner_of_graph
@@ -92,7 +92,7 @@ def bench(
     if connections is not None:
         raise OptionError("--connections goes with --url")
     device = choose_device(device)
-    batches = _parse_batches(batch or ("1,32" if device.startswith("cuda") else "1"))
+    batches = _parse_batches(batch or ("1,32" if is_gpu(device) else "1"))
     files = locate(flags.model_or_default(model) or DEFAULT_MODEL, weights, names)
     if save_weights:
         Outputs(overwrite, model_paths(files, names, class_map, image)).claim("--save-weights", save_weights)

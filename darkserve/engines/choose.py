@@ -59,6 +59,11 @@ def choose_device(asked: str) -> str:
     return "cpu"
 
 
+def is_gpu(device: str) -> bool:
+    """Of a device's name, where there is no engine to ask."""
+    return device.startswith("cuda:")
+
+
 def gpu_index(device: str) -> int:
     return int(device.removeprefix("cuda:"))
 
@@ -74,7 +79,7 @@ def open_engine(graph: Graph, device: str, precision: Precision) -> Engine:
     """`device` is one that `choose_device` gave. A back end is imported only when it is used."""
     global _gpu_process
     require_calibration(graph, precision)
-    if device.startswith("cuda:"):
+    if is_gpu(device):
         from darkserve.engines import cuda
 
         _gpu_process = os.getpid()

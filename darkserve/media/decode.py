@@ -68,6 +68,7 @@ def decode(
     bgr: bool = ...,
     engine: Engine | None,
     warnings: list[str] | None = ...,
+    contents: bytes = ...,
 ) -> Pixels: ...
 
 
@@ -80,6 +81,7 @@ def decode(
     allocate: Allocate | None = None,
     engine: Engine | None = None,
     warnings: list[str] | None = None,
+    contents: bytes = b"",
 ) -> Pixels:
     """(H, W, channels) uint8, upright. A file over `max_pixels` is refused before it is decoded.
 
@@ -88,6 +90,7 @@ def decode(
         then turns out to lie on its side.
     engine: what will run the pixels. A JPEG that it can decode is left to it, and an array on a GPU stays there.
     warnings: gains what is logged about this image, such as that only its first frame is read.
+    contents: of the file that `source` names, if it has been read already.
     """
     if isinstance(source, np.ndarray):
         return array_pixels(source, channels, max_pixels, bgr)
@@ -98,7 +101,7 @@ def decode(
         return _decode_dlpack(source, channels, max_pixels, bgr, engine)
     warn = partial(_warn, source, warnings)
     if isinstance(source, _Path):
-        return _decode_path(source, channels, max_pixels, engine, warn)
+        return _decode_path(source, contents, channels, max_pixels, engine, warn)
     if isinstance(source, Image.Image):
         return _decode_pil(source, channels, max_pixels, engine, warn)
     data = bytes(source) if isinstance(source, _Bytes) else read_file(source)
@@ -157,14 +160,15 @@ def naming(source: object, error: Exception) -> str:
 
 
 def _decode_path(
-    path: str | os.PathLike[str], channels: int, max_pixels: int, engine: Engine | None, warn: Warn
+    path: str | os.PathLike[str], data: bytes, channels: int, max_pixels: int, engine: Engine | None, warn: Warn
 ) -> Pixels:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is slow beside a GPU)
-            if not 0 < (size := os.fstat(file.fileno()).st_size) <= _READ_WHOLE_BYTES:
-                return image_pixels(io.BufferedReader(file), channels, max_pixels, warn)
-            data = file.read(size)
-            data += file.readall() if len(data) < size else b""
+        if not data:
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is slow beside a GPU)
+                if not 0 < (size := os.fstat(file.fileno()).st_size) <= _READ_WHOLE_BYTES:
+                    return image_pixels(io.BufferedReader(file), channels, max_pixels, warn)
+                data = file.read(size)
+                data += file.readall() if len(data) < size else b""
         pixels = _for_engine(engine, data, channels, max_pixels, warn, path)
         return _decode_bytes(data, channels, max_pixels, warn) if pixels is None else pixels
     except (OSError, ValueError) as error:

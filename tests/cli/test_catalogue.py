@@ -91,7 +91,7 @@ def test_a_damaged_file_in_the_cache_is_replaced(server):
 def test_with_no_network_the_message_says_how_to_do_it_by_hand(server):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unheard.getsockname()[1]}/release"
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}/test"
         change_entry(url=url)
         with pytest.raises(darkserve.ModelError, match="refused") as failure:
             catalogue.pull("yolov4-tiny")
@@ -99,6 +99,11 @@ def test_with_no_network_the_message_says_how_to_do_it_by_hand(server):
         assert url in fetch
         catalogue.weights_path("yolov4-tiny").write_bytes(WEIGHTS)
         assert str(catalogue.pull("yolov4-tiny")) == path
+
+
+def test_a_message_shows_each_published_address_whole():
+    for entry in catalogue.CATALOGUE.values():
+        assert entry.url in str(darkserve.ModelError(f"Fetch {entry.url} some other way"))
 
 
 def test_a_catalogue_name_is_a_model(server):

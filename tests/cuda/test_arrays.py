@@ -37,6 +37,26 @@ def test_the_boxes_are_the_same(model, form, settings):
     assert model.detect(view(cupy.asarray(stored)), **settings).to_dict() == want.to_dict()
 
 
+def test_a_generator_may_reuse_its_array(model):
+    import cupy
+
+    from darkserve.engines.cuda import driver
+
+    colours = ["red", "green", "blue"]
+
+    def reused():
+        array = cupy.asarray(RGB)
+        cupy.cuda.get_current_stream().synchronize()
+        stream = driver.new_stream()
+        for colour in colours:
+            pixels = scene({(0, 0): colour})
+            driver.copy(array.data.ptr, pixels.ctypes.data, pixels.nbytes, stream)
+            stream.synchronize()
+            yield array
+
+    assert [found.labels for found in model.detect_batch(reused())] == [[colour] for colour in colours]
+
+
 def test_floats_are_refused(model):
     import cupy
 

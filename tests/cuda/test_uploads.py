@@ -2,6 +2,7 @@
 
 import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,6 +67,14 @@ def test_images_that_several_threads_copy(engine):
     assert_reads(
         engine, [large, RGB, through_pil(engine, large), large[..., ::-1]], [large, RGB, large, large[..., ::-1]]
     )
+
+
+def test_a_large_image_is_copied_after_the_main_thread_has_ended(engine, monkeypatch):
+    pool = ThreadPoolExecutor(1)
+    pool.shutdown()  # as Python then does
+    monkeypatch.setattr(engine.network.workspace, "copiers", pool)
+    large = np.random.default_rng(0).integers(0, 256, (30, 90_000, 3), np.uint8)
+    assert_reads(engine, [large], [large])
 
 
 def through_pil(engine, pixels):

@@ -11,6 +11,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image, ImageSequence
@@ -208,6 +209,22 @@ def test_a_generator_may_reuse_what_it_gave_and_the_first_bad_image_is_named(det
             assert [found.labels[0] for found in model.detect_batch(images)] == COLOURS
     with pytest.raises(ImageError, match=r"first\.png"):
         model.detect_batch([encoded(scene()), tmp_path / "first.png", tmp_path / "second.png"])
+
+
+@pytest.mark.parametrize("form", ["RGB", "BGR", "DLPack", "PNG", "JPEG"])
+def test_a_generator_may_reuse_one_buffer_or_one_temporary_file(detector_cfg, tmp_path, form):
+    def reused():
+        frame = scene()
+        path = tmp_path / f"frame.{form.lower()}"
+        tensor = SimpleNamespace(__dlpack__=frame.__dlpack__, __dlpack_device__=frame.__dlpack_device__)
+        for colour in COLOURS:
+            frame[...] = scene({(0, 0): colour})[..., :: -1 if form == "BGR" else 1]
+            path.write_bytes(encoded(frame, "JPEG" if form == "JPEG" else "PNG"))
+            yield {"RGB": frame, "BGR": frame, "DLPack": tensor}.get(form, path)
+            path.unlink()
+
+    model = darkserve.load(detector_cfg, device="reference")
+    assert [found.labels[0] for found in model.detect_batch(reused(), bgr=form == "BGR")] == COLOURS
 
 
 FORKING = """

@@ -1,6 +1,7 @@
 """Bringing a batch's images to the device: arrays are copied, and JPEGs are decoded there."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -91,9 +92,12 @@ class Transfer:
     def _send(self, sources: Sequence[Source]) -> None:
         """Each share leaves for the device while the next is copied."""
         shares = list(self._shares(sources))
-        run = self._workspace.copiers.map if len(shares) > 2 else map
+        ends: Iterator[int] = map(_copy_share, shares)
+        if len(shares) > 2:
+            with suppress(RuntimeError):  # a pool takes no work once the program's main thread has ended
+                ends = self._workspace.copiers.map(_copy_share, shares)
         sent = 0
-        for end in run(_copy_share, shares):
+        for end in ends:
             driver.copy(self._staged.address + sent, self._outgoing.address + sent, end - sent, self._slot.stream)
             sent = end
 

@@ -16,7 +16,13 @@ _LONGEST_FRAME = 3600 * _TICKS_A_SECOND  # MP4 holds a frame's duration in 31 bi
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M. Players take a large video that names no matrix for BT.709.
 
 # With `veryfast`'s look-ahead, this nearly matches that preset's quality and size in two thirds of the time.
-_X264 = {"preset": "superfast", "mbtree": "1", "rc-lookahead": "10", "bf": "0"}
+_X264 = {
+    "preset": "superfast",
+    "mbtree": "1",
+    "rc-lookahead": "10",
+    "bf": "0",
+    "x264-params": "cpu-independent=1",  # or the look-ahead reads memory that was never set, and two runs differ
+}
 _LIVE_X264 = {"preset": "superfast", "tune": "zerolatency"}  # it holds no frame back
 _LIVE_FRAGMENT_MICROSECONDS = 500_000
 

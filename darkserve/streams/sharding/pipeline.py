@@ -35,7 +35,7 @@ _DEVICE_BYTES = 1 << 30  # that a process takes besides the weights: its context
 
 def shard_count(runner: Runner, inputs: Inputs, track: bool) -> int:
     """1 means no other process. They may take half of the GPU's free memory."""
-    if not runner.engine.device.startswith("cuda") or sys.platform == "win32":
+    if runner.engine.gpu_index is None or sys.platform == "win32":
         return 1
     from darkserve.engines import cuda
 
