@@ -3,6 +3,7 @@
 import importlib
 import io
 import logging
+import os
 import sys
 from collections import Counter
 from typing import Annotated, Any
@@ -71,6 +72,8 @@ def main() -> None:
     # Importing only the command that runs keeps the quick ones quick.
     for name in [word for word in sys.argv[1:2] if word in COMMANDS] or COMMANDS:
         app.command(name, cls=_Command)(getattr(importlib.import_module(f"darkserve.cli.{name}"), name))
+    if sys.stdout is None:  # it was closed, as by a script that starts a service
+        sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name or label that the terminal cannot show is no error
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] != ["serve"]:  # which has handlers of its own

@@ -5,7 +5,6 @@ replaced. `Outputs.claim` applies the rule before the work starts, and writing t
 """
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +12,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from darkserve.errors import OptionError
+from darkserve.redaction import STREAM_SCHEMES
 from darkserve.system.atomic import atomic_write
 
 Recogniser = Callable[[Path], bool]  # whether darkserve wrote this file, as this kind of output
 Identity = tuple[int, int]
+
+_SCHEMES = {f"{scheme}:" for scheme in (*STREAM_SCHEMES, "ftp", "sftp", "smb", "nfs", "s3", "gs", "srt", "udp", "mqtt")}
 
 
 def identity(path: str | Path) -> Identity | None:
@@ -89,7 +91,7 @@ class Outputs:
 
     def claim(self, flag: str, path: Path, is_ours: Recogniser | None = None) -> Output:
         """Raises OptionError if `flag` may not write there. With no `is_ours`, any existing file needs --overwrite."""
-        _refuse_address(flag, path)
+        refuse_address(flag, path)
         output = Output(flag, path, is_ours, self.overwrite)
         real_path = os.path.realpath(path)
         folder = Path(real_path).parent
@@ -113,7 +115,7 @@ class Outputs:
 
 def output_folder(flag: str, folder: Path) -> Path:
     """Makes the folder, if it is missing."""
-    _refuse_address(flag, folder)
+    refuse_address(flag, folder)
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"{flag} takes a folder, and {folder} is a file")
     folder.mkdir(parents=True, exist_ok=True)
@@ -122,10 +124,10 @@ def output_folder(flag: str, folder: Path) -> Path:
     return folder
 
 
-def _refuse_address(flag: str, path: Path) -> None:
+def refuse_address(flag: str, path: Path) -> None:
     """It would become folders that are named after its login."""
-    if re.match(r"[a-z][a-z0-9+]+:[/\\]", str(path), re.IGNORECASE):
-        raise OptionError(f"{flag} writes to this machine's files, and cannot take the address {path}")
+    if any(part.lower() in _SCHEMES for part in path.parts):  # a file's folder may have been put before it
+        raise OptionError(f"{flag} takes a path on this machine, and not an address")
 
 
 def failure_text(path: Path, error: Exception) -> str:

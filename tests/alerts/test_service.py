@@ -132,6 +132,7 @@ def test_a_password_from_the_environment_may_hold_anything(monkeypatch, tmp_path
         ({"mqtt": "mqtt://me:hunter2@127.0.0.1/home/#"}, "^mqtt .* cannot hold"),
         ({"mqtt": "mqtt://me:${NOT_SET_HERE}@127.0.0.1"}, "^mqtt: the environment variable NOT_SET_HERE is not set"),
         ({"snapshots": __file__}, "^snapshots must be a folder"),
+        ({"snapshots": "ftp://me:secret@127.0.0.1/gate"}, "^snapshots takes a path on this machine"),
         ({"snapshots": "C:\temp"}, "^snapshots has a control character"),
     ],
 )

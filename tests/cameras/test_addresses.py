@@ -98,8 +98,6 @@ def test_cameras_that_would_look_alike_are_numbered(model):
         ["serve", SECRET.removeprefix("rtsp://")],
         [SECRET.removeprefix("rtsp://")],
         ["detect", SECRET.removeprefix("rtsp:"), "gate.local:554/hunter22"],
-        ["detect", __file__, "--save", SECRET],
-        ["detect", __file__, "--out", SECRET],
     ],
     ids=lambda arguments: " ".join(arguments)[:16],
 )

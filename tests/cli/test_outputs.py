@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import signal
 import stat
 import subprocess
@@ -174,6 +175,21 @@ def test_a_full_disk_leaves_no_empty_label_file(detect, tmp_path):
     log = darkserve(*detect, *images, "--save-labels", "--overwrite", status=2, **disk_of(0)).stderr
     assert log.count(".txt: File too large") == 2
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("flag", ["--save", "--save-crops", "--out"])
+@pytest.mark.parametrize("scheme", ["rtsp", "ftp"])
+def test_an_address_becomes_no_folder(detect, tmp_path, flag, scheme):
+    text = refusal(*detect, write_scene(tmp_path / "a.png"), flag, f"{tmp_path}/{scheme}://me:hunter22@127.0.0.1/a")
+    assert "not an address" in text
+    assert "hunter" not in text
+    assert not list(tmp_path.glob("*:"))
+
+
+def test_a_run_needs_no_standard_output(detect, tmp_path):
+    command = [*COMMAND, *map(str, [*detect, write_scene(tmp_path / "a.png"), "--out", tmp_path / "a.json"])]
+    subprocess.run(command, check=True, preexec_fn=partial(os.close, 1))
+    assert len(json.loads((tmp_path / "a.json").read_text())) == 1
 
 
 def test_results_can_go_to_a_pipe(detect, tmp_path):

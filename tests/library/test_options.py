@@ -65,7 +65,8 @@ def test_none_keeps_the_default_and_a_slip_gets_a_hint():
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(
-    st.sampled_from(list(DetectOptions.describe())), st.text() | st.integers() | st.floats() | st.from_regex(r"\d{1,12}")
+    st.sampled_from(list(DetectOptions.describe())),
+    st.text() | st.integers() | st.floats() | st.from_regex(r"\d{1,12}"),
 )
 def test_any_value_gives_stable_options_or_a_one_line_error(name, value):
     try:

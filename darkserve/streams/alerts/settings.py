@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from darkserve.errors import OptionError
 from darkserve.media.video.addresses import expand_variables, is_ambiguous, scheme_of, standard_url
 from darkserve.options import suggestion
+from darkserve.system.outputs import refuse_address
 
 DEFAULT_TOPIC_PREFIX = "darkserve"
 
@@ -94,6 +95,7 @@ def _parse_broker(address: str) -> str:
 
 def _parse_folder(text: str, start: Path) -> Path:
     folder = (start / os.path.expanduser(text)).absolute()  # noqa: PTH111 (an unknown user's name stays as it is)
+    refuse_address("snapshots", folder)
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise OptionError(f"snapshots must be a folder that can be written to, and {nearest} is not")
