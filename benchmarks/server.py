@@ -36,12 +36,11 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from benchmarks.server_rig import DARKSERVE, ENVIRONMENT, Server, device_bytes, started, wrk
+from benchmarks.server_rig import DARKSERVE, ENVIRONMENT, Server, checkout_variables, device_bytes, started, wrk
 from darkserve.bench.subject import bench_pixels
 from darkserve.formats.darknet.weights import HEADER
 from darkserve.formats.locate import locate_model
 from darkserve.serve.worker.worker import IDLE_SECONDS
-from darkserve.system.paths import cache_folder
 
 Figures = dict[str, Any]
 
@@ -103,13 +102,10 @@ class Bench:
 
     @contextmanager
     def ready_server(self, arguments: Sequence[object], checkout: Path | None = None) -> Iterator[Server]:
-        """Another checkout gets a cache of its own, since its kernels differ, and none of --serve-flags."""
+        """Another checkout gets none of --serve-flags."""
         command = [*DARKSERVE, "serve", *arguments, *self.model_flags, "--queue-size", QUEUE_SIZE]
-        variables = {}
-        if checkout:
-            variables["PYTHONPATH"] = os.pathsep.join([str(checkout.resolve()), *sys.path])
-            variables["XDG_CACHE_HOME"] = str(cache_folder() / "baseline")
-        else:
+        variables = checkout_variables(checkout) if checkout else {}
+        if not checkout:
             command += shlex.split(self.flags.serve_flags)
         with started(command, checkout, **variables) as server:
             server.wait_for(lambda: "Ready at" in server.log() and server.call("/readyz")[0].status == 200)

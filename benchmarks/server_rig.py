@@ -19,6 +19,8 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from darkserve.system.paths import cache_folder
+
 DARKSERVE = [sys.executable, "-m", "darkserve"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("DARKSERVE_")}
 
@@ -105,6 +107,12 @@ class Server:
             "workers": sum(seconds.values()) - engines,
             "wrk": ended.children_user + ended.children_system,
         }
+
+
+def checkout_variables(checkout: Path) -> dict[str, str]:
+    """To run another checkout. It gets a cache of its own, since its kernels differ."""
+    path = os.pathsep.join([str(checkout.resolve()), *sys.path])
+    return {"PYTHONPATH": path, "XDG_CACHE_HOME": str(cache_folder() / "baseline")}
 
 
 @contextmanager
