@@ -31,6 +31,10 @@ class Replica:
         settings = configure_from_environment().model_copy(update={"workers": 0, "engines": 1})
         if len(settings.devices) > 1:
             raise OptionError("A replica has one device, which Ray chooses. Set DARKSERVE_DEVICE to cuda or cpu")
+        if settings.cameras:
+            raise OptionError(
+                "Each replica would run every camera and repeat its alerts. Use darkserve serve --cameras"
+            )
         prepare_interpreter()
         # Ray routes around a dead replica at once, but around a sick one only after several health checks.
         self._application = Application(settings, partial(run_embedded, settings, on_failure=exit_process))

@@ -1,8 +1,10 @@
 """deploy/ray-serve.yaml on a real Ray cluster, with up to two replicas on the CPU."""
 
 import ipaddress
+import os
 import re
 import subprocess
+import sys
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -103,6 +105,13 @@ def test_a_replica_that_loses_its_device_gets_no_more_requests(cluster):
     assert cluster.detect(image_that("loses the device")).status_code in (500, 503)
     until(lambda: not all(map(alive, replicas)))
     assert [labels(cluster.detect()) for _ in range(20)] == [["red"]] * 20
+
+
+def test_a_replica_refuses_cameras(tmp_path):
+    start = "import asyncio, darkserve.ray_serve as app; asyncio.run(app.Replica().__serve_build_asgi_app__())"
+    variables = {**os.environ, "DARKSERVE_CAMERAS": str(tmp_path / "cameras.toml")}
+    done = subprocess.run([sys.executable, "-c", start], env=variables, cwd=ROOT, capture_output=True, text=True)
+    assert "OptionError: Each replica would run every camera" in done.stderr
 
 
 def test_the_cluster_stays_on_loopback(cluster):
