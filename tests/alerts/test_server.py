@@ -1,0 +1,58 @@
+"""From a camera's pixels to the receivers, through a real server."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+
+from darkserve.streams.layout_drawing import LINE_COLOUR
+from tests.alerts.site import Site
+from tests.networks import write_classifier
+from tests.serve.running import until
+from tests.view.rig import opened
+
+
+def kinds(alerts):
+    return [alert.get("direction", alert["type"]) for alert in alerts]
+
+
+def test_a_day_at_the_gate(tmp_path, hook, broker):
+    more = f"then = 'hues'\n[alerts]\nwebhook = '{hook.url}'\nmqtt = '{broker.url}'\nsnapshots = 'shots'\n"
+    with Site(tmp_path, more, [write_classifier(tmp_path / "hues")], workers=1) as site:
+        server = site.server
+
+        # The receivers are down while it walks in.
+        hook.stop()
+        broker.stop()
+        site.walk(*range(5, 13))
+        until(lambda: len(site.alerts()) == 2)
+        cross, enter = site.alerts()
+        assert (cross["line"], cross["direction"], enter["zone"], enter["label"]) == ("door", "in", "yard", "red")
+        assert enter["children"][0]["label"] == "red"
+        assert site.alerts(after=cross["id"]) == [enter]
+        assert [each["waiting"] for each in server.get("/streams").json()["receivers"]] == [2, 2]
+        jpeg = server.get(f"/alerts/{enter['id']}.jpg").content
+        assert Path(enter["snapshot"]).parent == tmp_path / "shots" and Path(enter["snapshot"]).read_bytes() == jpeg
+        assert np.abs(np.asarray(opened(jpeg))[60, 254:258].astype(int) - LINE_COLOUR).max(axis=1).min() < 100
+        hook.start()
+        broker.start()
+
+        # It stays in the yard through a restart of its engine, and an outage of its camera.
+        counts = until(lambda: site.gate()["counts"]["zones"]["yard"]["inside"] and site.gate()["counts"])
+        os.kill(server.engines[-1], signal.SIGKILL)
+        until(lambda: site.gate()["state"] != "live")
+        site.wait_frames(30)
+        site.stage.is_on = False
+        until(lambda: len(site.alerts()) > 2)
+        site.stage.is_on = True
+        site.wait_frames(30)
+        assert site.gate()["counts"] == counts
+
+        site.walk(*range(12, 4, -1))
+        until(lambda: len(hook.alerts) >= 6 and len(broker.alerts) >= 6)
+        assert kinds(site.alerts()) == ["in", "enter", "camera_down", "camera_up", "leave", "out"]
+        assert hook.alerts == broker.alerts == site.alerts()
+        assert "404" in hook.alerts[2]["error"]
+        shown = server.log + "".join(server.get(path).text for path in ("/streams", "/alerts", "/metrics"))
+        assert "k3Jd92xQ" not in shown and "s3cr" not in shown
