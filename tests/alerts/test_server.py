@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-import numpy as np
+import pytest
 
 from darkserve.streams.layout_drawing import LINE_COLOUR
 from tests.alerts.site import Site
@@ -34,7 +34,7 @@ def test_a_day_at_the_gate(tmp_path, hook, broker):
         assert [each["waiting"] for each in server.get("/streams").json()["receivers"]] == [2, 2]
         jpeg = server.get(f"/alerts/{enter['id']}.jpg").content
         assert Path(enter["snapshot"]).parent == tmp_path / "shots" and Path(enter["snapshot"]).read_bytes() == jpeg
-        assert np.abs(np.asarray(opened(jpeg))[60, 254:258].astype(int) - LINE_COLOUR).max(axis=1).min() < 100
+        assert opened(jpeg).getpixel((255, 60))[:2] == pytest.approx(LINE_COLOUR[:2], abs=50)  # JPEG blurs the blue
         hook.start()
         broker.start()
 

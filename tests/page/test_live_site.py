@@ -47,7 +47,8 @@ def test_alerts_are_listed_with_their_snapshots_and_children(live, site):
 
 def draw(page, kind, *points):
     page.get_by_role("button", name=f"Draw a {kind}").click()
-    box = page.locator("#large img").bounding_box()
+    box = page.locator("#large").bounding_box()
+    assert box["width"] / box["height"] == pytest.approx(16 / 9, abs=0.01)  # the picture fills it
     for x, y in points:
         page.mouse.click(box["x"] + x * box["width"], box["y"] + y * box["height"], delay=60)
 

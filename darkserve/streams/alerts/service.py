@@ -135,6 +135,7 @@ class AlertService:
                 if self._closed:
                     return
                 pending = self._pending[0]
+                pending.deadline = time.monotonic() + DISK_SECONDS  # or under load each would expire as it is written
                 folder = self._folder
             first = pending.alerts[0]
             path = (
