@@ -34,7 +34,8 @@ def line_sets(seed):
     tops = rng.uniform(0.1, 0.9, 50)
     bottoms = (tops + rng.uniform(-0.3, 0.3, 50)).clip(0, 1)
     return {
-        "upright": [[[x / 100, 0], [x / 100, 1]] for x in range(5, 100, 5)],
+        "upright, left": [[[x / 100, 0], [x / 100, 1]] for x in range(5, 65, 5)],
+        "upright, right": [[[x / 100, 0], [x / 100, 1]] for x in range(65, 100, 5)],
         "slanted": [[[top, 0], [bottom, 1]] for top, bottom in zip(tops.tolist(), bottoms.tolist(), strict=True)],
         "level": [[[0, y / 100], [1, y / 100]] for y in range(50, 100, 5)],
     }
@@ -92,7 +93,7 @@ def compare(folder, name, seed):
             cells = [f"{(e == 0).sum()}, {(e <= 1).sum()}, {e.max()}" for e in errors]
             print(f"| {name}, {SEQUENCE_FPS // every} a second | {len(lines)} {kind} | {' | '.join(cells)} |")
             worst[every, kind] = max(e.max() for e in errors)
-    return worst[1, "upright"]
+    return max(worst[1, "upright, left"], worst[1, "upright, right"])
 
 
 def cores():

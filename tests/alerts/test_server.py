@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from darkserve.streams.layout_drawing import LINE_COLOUR
-from tests.alerts.site import Site
-from tests.networks import write_classifier
+from tests.alerts.gate import GateSite
 from tests.serve.running import until
 from tests.view.rig import opened
 
@@ -18,10 +17,8 @@ def kinds(alerts):
 
 
 def test_a_day_at_the_gate(tmp_path, hook, broker):
-    more = f"then = 'hues'\n[alerts]\nwebhook = '{hook.url}'\nmqtt = '{broker.url}'\nsnapshots = 'shots'\n"
-    with Site(tmp_path, more, [write_classifier(tmp_path / "hues")], workers=1) as site:
-        server = site.server
-
+    alerts = f"webhook = '{hook.url}'\nmqtt = '{broker.url}'\nsnapshots = 'shots'\n"
+    with GateSite(tmp_path, alerts) as site:
         # The receivers are down while it walks in.
         hook.stop()
         broker.stop()
@@ -31,8 +28,8 @@ def test_a_day_at_the_gate(tmp_path, hook, broker):
         assert (cross["line"], cross["direction"], enter["zone"], enter["label"]) == ("door", "in", "yard", "red")
         assert enter["children"][0]["label"] == "red"
         assert site.alerts(after=cross["id"]) == [enter]
-        assert [each["waiting"] for each in server.get("/streams").json()["receivers"]] == [2, 2]
-        jpeg = server.get(f"/alerts/{enter['id']}.jpg").content
+        assert [each["waiting"] for each in site.get("/streams").json()["receivers"]] == [2, 2]
+        jpeg = site.get(f"/alerts/{enter['id']}.jpg").content
         assert Path(enter["snapshot"]).parent == tmp_path / "shots" and Path(enter["snapshot"]).read_bytes() == jpeg
         assert opened(jpeg).getpixel((255, 60))[:2] == pytest.approx(LINE_COLOUR[:2], abs=50)  # JPEG blurs the blue
         hook.start()
@@ -40,7 +37,7 @@ def test_a_day_at_the_gate(tmp_path, hook, broker):
 
         # It stays in the yard through a restart of its engine, and an outage of its camera.
         counts = until(lambda: site.gate()["counts"]["zones"]["yard"]["inside"] and site.gate()["counts"])
-        os.kill(server.engines[-1], signal.SIGKILL)
+        os.kill(site.engines[-1], signal.SIGKILL)
         until(lambda: site.gate()["state"] != "live")
         site.wait_frames(30)
         site.stage.is_on = False
@@ -54,5 +51,5 @@ def test_a_day_at_the_gate(tmp_path, hook, broker):
         assert kinds(site.alerts()) == ["in", "enter", "camera_down", "camera_up", "leave", "out"]
         assert hook.alerts == broker.alerts == site.alerts()
         assert "404" in hook.alerts[2]["error"]
-        shown = server.log + "".join(server.get(path).text for path in ("/streams", "/alerts", "/metrics"))
+        shown = site.log + "".join(site.get(path).text for path in ("/streams", "/alerts", "/metrics"))
         assert "k3Jd92xQ" not in shown and "s3cr" not in shown

@@ -50,8 +50,8 @@ def test_a_webcam_is_opened_through_v4l2(model, monkeypatch):
 def test_a_run_with_no_frame_at_all_ends_with_each_reason(detect, unheard, impatient):
     with http_server(lambda request: request.send_error(404)) as missing:
         log = darkserve(*detect, unheard, missing, status=2).stderr
-    assert "live: cannot read this stream: Connection refused" in log
-    assert f"{missing}: cannot read this stream: Server returned 404" in log
+    assert "live: cannot read this stream: nothing listens at its address" in log
+    assert f"{missing}: cannot read this stream: it has no such stream" in log
     assert "secret" not in log
 
 

@@ -124,9 +124,9 @@ def test_the_processes_end_when_their_parent_is_killed(detect):
 def test_a_run_with_no_frame_in_any_process_ends_with_each_reason(detect, unheard, impatient):
     with http_server(lambda request: request.send_error(404)) as missing:
         log = darkserve(*detect, unheard, missing, "--processes", 2, status=2).stderr
-    assert "live: Connection refused; connecting again" in log
-    assert "live: cannot read this stream: Connection refused" in log
-    assert f"{missing}: cannot read this stream: Server returned 404" in log
+    assert "the camera is on (Connection refused); connecting again" in log
+    assert "live: cannot read this stream: nothing listens at its address" in log
+    assert f"{missing}: cannot read this stream: it has no such stream" in log
     assert "secret" not in log
 
 

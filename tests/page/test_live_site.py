@@ -2,12 +2,12 @@
 
 import tomllib
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.alerts.gate import GateSite
 from tests.alerts.receivers import free_port
-from tests.alerts.site import Site
-from tests.networks import write_classifier
 from tests.page.driving import HOSTILE, PHONE
 
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
@@ -16,18 +16,17 @@ DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 @pytest.fixture(scope="module")
 def site(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    more = f"then = 'hues'\n[alerts]\nsnapshots = 'shots'\nwebhook = 'http://127.0.0.1:{free_port()}/'\n"
-    with Site(folder, more, [write_classifier(folder / "hues", labels=(HOSTILE, "green", "blue"))]) as site:
+    alerts = f"snapshots = 'shots'\nwebhook = 'http://127.0.0.1:{free_port()}/'\n"
+    with GateSite(folder, alerts, HOSTILE) as site:
         yield site
 
 
 @pytest.fixture
 def live(page, site):
-    text = site.file.read_text()
-    page.goto(f"{site.server.url}/live")
+    page.goto(f"{site.url}/live")
     expect(page.locator(".tile img").first).to_be_visible()
     yield page
-    site.file.write_text(text)
+    site.write(site.cameras, site.more)
 
 
 def test_alerts_are_listed_with_their_snapshots_and_children(live, site):
@@ -66,19 +65,18 @@ def test_clicks_give_toml_that_the_server_takes(live, site):
     live.get_by_role("button", name="Copy").click()
     zone = live.evaluate("getSelection().toString()")
     table = tomllib.loads(f"{line}\n{zone}")
-    assert sum(table["lines"]["line"], []) == pytest.approx([0.25, 0, 0.3, 1], abs=0.006)  # noqa: RUF017
-    assert sum(table["zones"]['my "shed"'], []) == pytest.approx([0.1, 0.2, 0.4, 0.2, 0, 0.8], abs=0.006)  # noqa: RUF017
+    assert np.ravel(table["lines"]["line"]) == pytest.approx([0.25, 0, 0.3, 1], abs=0.006)
+    assert np.ravel(table["zones"]['my "shed"']) == pytest.approx([0.1, 0.2, 0.4, 0.2, 0, 0.8], abs=0.006)
     live.keyboard.press("Escape")
-    site.file.write_text(site.file.read_text().replace("[alerts]", f"{line}\n{zone}\n[alerts]"))
+    site.write(site.cameras, f"{line}\n{zone}\n{site.more}")
     expect(live.locator(".counts")).to_contain_text('my "shed": 0 inside')
 
 
 def test_a_bad_file_shows_its_line_and_a_dead_camera_its_fault(live, site):
-    text = site.file.read_text()
-    site.file.write_text(text.replace("then =", "fsp = 5\nthen ="))
-    expect(live.locator("#file-error")).to_contain_text("line 5: unknown key")
+    site.write(site.cameras, f"fsp = 5\n{site.more}")
+    expect(live.locator("#file-error")).to_contain_text("line 4: unknown key")
     expect(live.locator("#server")).to_have_text("1 of 1 live")
-    site.file.write_text(f"[cameras.attic]\nurl = 'rtsp://127.0.0.1:{free_port()}/main'\n{text}")
+    site.write({"attic": f"rtsp://127.0.0.1:{free_port()}/main"} | site.cameras, site.more)
     expect(live.locator("#file-error")).to_be_hidden()
     expect(live.locator(".tile h2")).to_have_text(["attic", "gate"])
     expect(live.locator(".tile .notice").first).to_contain_text("check the port, and that the camera is on")

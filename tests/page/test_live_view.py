@@ -1,11 +1,17 @@
 """The live view in a browser."""
 
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import pytest
 from playwright.sync_api import expect
 
+from darkserve.api.live_view import LiveView
 from tests.page.driving import HOSTILE, PHONE
 from tests.serve.running import until
-from tests.view.rig import Rig, boxed_column
+from tests.view.rig import SIZE, Rig, boxed_column
 
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 
@@ -60,3 +66,82 @@ def test_the_page_asks_for_the_key(page, rig):
         page.keyboard.press("Enter")
     expect_box(page.locator(".tile").first, 2)
     expect(page.locator("#key-form")).to_be_hidden()
+
+
+@contextmanager
+def playing(rig):
+    """Stream 0, at 20 frames a second."""
+    stop = threading.Event()
+
+    def play():
+        while not stop.wait(0.05):
+            rig.show(0, 1)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(play)
+        try:
+            yield
+        finally:
+            stop.set()
+
+
+@pytest.mark.parametrize("page", [DESKTOP, PHONE], ids=["desktop", "phone"], indirect=True)
+def test_a_slow_click_enlarges_a_playing_picture_and_escape_ends_that(page, rig):
+    with playing(rig):
+        page.goto(rig.view.url)
+        button = page.get_by_role("button", name="Enlarge rtsp://door/live")
+        expect(page.get_by_role("button", name="Enlarge yard.mp4")).to_be_visible()
+        expect(button.locator("img")).to_be_visible()
+        small = button.bounding_box()
+        button.hover()
+        page.mouse.down()
+        pressed = button.locator("img").get_attribute("src")
+        expect(button.locator("img")).not_to_have_attribute("src", pressed)
+        page.mouse.up()
+        large = page.locator("#large")
+        expect(large.locator("img")).to_have_js_property("naturalWidth", SIZE[0])
+        assert large.bounding_box()["width"] > 1.9 * small["width"]
+        expect(page.locator("#editor")).to_be_hidden()  # zones are for the server's cameras
+        page.keyboard.press("Escape")
+        expect(large).to_be_hidden()
+        expect(button).to_be_focused()
+        expect_box(page.locator(".tile").first, 1)
+
+
+def test_a_stale_picture_says_its_age_and_the_dot_is_green_only_if_all_are_live(page, rig):
+    def dot():
+        colour = page.evaluate("getComputedStyle(document.getElementById('server'), '::before').backgroundColor")
+        return [int(part) for part in re.findall(r"\d+", colour)]
+
+    page.clock.install()
+    rig.show(0)
+    rig.show(1)
+    page.goto(rig.view.url)
+    expect(page.locator(".tile img")).to_have_count(2)
+    dots = [dot()]
+    for stream in 0, 1:
+        rig.statuses[stream].state = "connecting"
+        expect(page.locator("#server")).to_have_text(f"{1 - stream} of 2 live")
+        dots.append(dot())
+    assert [green > red for red, green, _ in dots] == [True, False, False] and dots[1] != dots[2]
+    expect(page.locator(".age").first).to_have_text(re.compile(r"This picture is \d+ s old"))
+    rig.close()
+    expect(page.locator("#server")).to_have_text("No connection")
+    page.clock.fast_forward("10:00")
+    expect(page.locator(".age")).to_have_text(["This picture is 10 min old"] * 2)
+
+
+@pytest.mark.parametrize("rig", ["key"], indirect=True)
+def test_the_page_keeps_checking_while_it_asks_for_the_key(page, rig):
+    page.goto(rig.view.url)
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type("half")
+    with page.expect_response("**/healthz"):
+        pass
+    page.keyboard.type(" typed")
+    expect(page.get_by_label("API key")).to_have_value("half typed")
+    rig.close()
+    expect(page.locator("#server")).to_have_text("No connection")
+    with LiveView(rig.view.url.removeprefix("http://"), lambda: rig.statuses):  # now with no key
+        expect(page.locator("#server")).to_have_text("0 of 2 live")
+        expect(page.locator("#key-form")).to_be_hidden()

@@ -12,7 +12,7 @@ from darkserve.errors import ImageError
 from darkserve.media.video.addresses import is_ambiguous, scheme_of
 from darkserve.media.video.connection import Connection
 from darkserve.media.video.decoder import Decoder
-from darkserve.media.video.faults import RefusedError
+from darkserve.media.video.faults import RefusedError, in_plain_words
 from darkserve.media.video.ffmpeg import av, explain
 from darkserve.media.video.settings import ConnectionSettings
 from darkserve.media.video.status import SourceStatus
@@ -158,7 +158,7 @@ class Receiver:
 
     def report(self, error: Exception, consequence: str) -> None:
         """A camera that stays down fills no log."""
-        why = explain(error)
+        why = in_plain_words(explain(error))
         if is_ambiguous(self._address):
             why += f" ({_AMBIGUITY_HINT})"
         self._status.error = why

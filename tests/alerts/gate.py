@@ -4,8 +4,9 @@ import time
 from contextlib import ExitStack
 
 from tests.cameras.streams import PART, http_server
-from tests.networks import CELL, encoded, scene, write_detector
-from tests.serve.running import Server, until
+from tests.networks import CELL, encoded, scene, write_classifier, write_detector
+from tests.serve.running import until
+from tests.site.running import Site
 
 COLUMNS = 16
 SHAPES = "zones.yard = [[0.7, 0.5], [1, 0.5], [1, 1], [0.7, 1]]\nlines.door = [[0.5, 0], [0.5, 1]]\n"
@@ -39,23 +40,27 @@ class Stage(ExitStack):
             time.sleep(1 / 25)
 
 
-class Site(ExitStack):
-    """Its one camera is `gate`. `more` follows its url and shapes in the file."""
+class GateSite(Site):
+    """Its one camera, `gate`, has a zone, a line and a second model whose best class is `label`."""
 
-    def __init__(self, folder, more="", arguments=(), **settings):
-        super().__init__()
-        self.stage = self.enter_context(Stage())
-        self.file = folder / "site.toml"
-        self.file.write_text(f"[cameras.gate]\nurl = '{self.stage.url}'\n{SHAPES}{more}")
-        model = write_wide_detector(folder / "colours")
-        self.server = self.enter_context(Server(model, *arguments, "--cameras", self.file, **settings))
+    def __init__(self, folder, alerts, label="red", **settings):
+        self.stage = Stage()
+        self.cameras = {"gate": {"url": self.stage.url, "then": "hues"}}
+        self.more = f"{SHAPES}[alerts]\n{alerts}"
+        models = write_wide_detector(folder / "colours"), write_classifier(folder / "hues", labels=(label, "g", "b"))
+        super().__init__(folder, self.cameras, *models, more=self.more, **settings)
+
+    def __enter__(self):
+        super().__enter__()
         self.wait_frames(30)  # what is there at the start gives no alert
+        return self
+
+    def __exit__(self, *exception):
+        super().__exit__(*exception)
+        self.stage.close()
 
     def gate(self):
-        return self.server.get("/streams").json()["streams"][0]
-
-    def alerts(self, after=0):
-        return self.server.get("/alerts", params={"after": after}).json()["alerts"]
+        return until(lambda: self.streams().get("gate"))
 
     def wait_frames(self, count):
         first = self.gate()["frames"]
