@@ -19,7 +19,7 @@ RUN find /opt/darkserve -type f \( -name "libnvrtc*.alt.so.*" -o -path "*/cupy/c
 
 FROM base AS runtime
 # On a Jetson, the GPU's device files belong to the group video.
-RUN useradd --uid 10001 --groups video --create-home darkserve && install -d --owner darkserve /cache
+RUN useradd --uid 10001 --groups video --create-home darkserve && install -d --owner darkserve /cache /data
 USER 10001
 WORKDIR /home/darkserve
 ENV PATH=/opt/darkserve/bin:$PATH

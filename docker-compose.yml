@@ -1,7 +1,7 @@
 # docker compose up            on an NVIDIA GPU
 # docker compose up desktop    the same, where Docker has no runtime named nvidia, as with Docker Desktop and WSL2
 # docker compose up cpu        with no GPU
-# docker compose up cameras    detect on the addresses in CAMERAS, with a live view; see docs/cameras.md
+# docker compose up cameras    the server on a GPU, with the cameras of cameras/site.toml; see docs/cameras.md
 # MODEL names folders under models/, or catalogue models: MODEL="my-model yolov4-tiny" docker compose up
 
 x-environment: &environment
@@ -61,14 +61,24 @@ services:
     <<: *gpu-server
     profiles: [cameras]
     runtime: nvidia
-    command: detect -m ${MODEL:-codes} --json --track --view 0.0.0.0:8000 ${CAMERAS:-}
+    command: serve --cameras /cameras/site.toml
+    environment:
+      <<: *environment
+      DARKSERVE_DEVICE: cuda
+      # Each variable that the file names, such as:
+      GATE_PASSWORD:
+      MQTT_PASSWORD:
     ports:
       - "127.0.0.1:${VIEW_PORT:-8080}:8000"
+    volumes:
+      - ./models:/models:ro
+      - ./cameras:/cameras:ro # the folder, since a mounted file would not follow an editor that replaces it
+      - cache:/cache
+      - data:/data
     restart: unless-stopped
-    healthcheck: # the image's own asks /readyz, which only the server has
-      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/healthz')"]
-    logging: # each frame prints a line
+    logging: # it rotates
       driver: local
 
 volumes:
   cache:
+  data:
