@@ -27,10 +27,12 @@ from darkserve.options import (
     parse_decode,
     parse_rate,
 )
+from darkserve.serve.pool.client import PooledEngine
+from darkserve.serve.pool.counts import engines_that_fit, wanted_engines
+from darkserve.serve.pool.pipeline import PooledPipeline, engine_pool
 from darkserve.streams.json_lines import json_line
 from darkserve.streams.pictures import PictureResult
 from darkserve.streams.pipeline import Pipeline
-from darkserve.streams.sharding.pipeline import ShardedPipeline, shard_count
 from darkserve.streams.stream import statuses_of
 from darkserve.system.outputs import Outputs
 
@@ -137,8 +139,12 @@ def _run(
     protected = Outputs(files.overwrite)
     if files.writes_files:
         protected.protect([*inputs.files, *inputs.lists, *inputs.in_skipped_folder, *model.paths()])
+    # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
+    draws = bool(files.folders)
+    processes = video.processes or (1 if draws else wanted_engines(inputs, video.track))
     with ExitStack() as stack:
-        shards = stack.enter_context(ExitStack())  # they end last, since the outputs read pixels from them
+        # They are forked before there is a thread or a GPU in use, and end last, since the outputs read their pixels.
+        engines = stack.enter_context(engine_pool(inputs, processes))
         outputs = stack.enter_context(DetectOutputs(files, inputs, protected, describe))
         if video.view is not None:
             outputs.serve_view(video.view, statuses)
@@ -156,12 +162,9 @@ def _run(
             raise OptionError("The --then-* flags are for a second model. Name one with --then")
         outputs.set_labels(runner.labels.names)
 
-        # Every frame that is drawn or cropped would have to be sent here, which costs more than the processes gain.
-        draws = bool(files.folders)
-        if options.then and (video.processes or 1) > 1:
-            raise OptionError("A second model runs in one process, so --then cannot go with --processes")
-        count = video.processes or (1 if draws or options.then else shard_count(runner, inputs, video.track))
-        kind: Any = partial(ShardedPipeline, shards=count, owner=shards) if count > 1 else Pipeline
+        if not video.processes:
+            engines = _keep(engines, engines_that_fit(len(engines), runner, options.then))
+        kind: Any = partial(PooledPipeline, engines=engines) if engines else Pipeline
         pipeline = kind(
             runner,
             options,
@@ -175,6 +178,14 @@ def _run(
             statuses=statuses,
         )
         return run_through(pipeline, inputs, outputs.save)
+
+
+def _keep(engines: list[PooledEngine], count: int) -> list[PooledEngine]:
+    """Dismisses the others. One alone would be no faster than this process."""
+    kept = engines[:count] if count > 1 else []
+    for engine in engines[len(kept) :]:
+        engine.dismiss()
+    return kept
 
 
 def _warn_of_lost_children(files: FileFlags, describe: Callable[[PictureResult], str]) -> None:

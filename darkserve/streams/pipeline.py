@@ -79,8 +79,8 @@ class Pipeline(Generic[R, T]):
         if cameras:
             yield from unless_all_fail(self.cameras(inputs, cameras), [self.statuses[index] for index in cameras])
 
-    def prepare(self, inputs: Inputs, shards: int = 1) -> None:
-        """Before `video` and `cameras`. `shards` is the number of processes that decode on the GPU."""
+    def prepare(self, inputs: Inputs, processes: int = 1) -> None:
+        """Before `video` and `cameras`. `processes` is the number that decode on the GPU."""
         gpu_decodes = self._on_gpu and self._gpu_decodes(inputs.files)
         self.threads = self.threads or self._thread_count(gpu_decodes)
         self.statuses = self.statuses or statuses_of(inputs)
@@ -89,7 +89,7 @@ class Pipeline(Generic[R, T]):
             with suppress(OptionError):  # with no PyAV, each video is reported when its turn comes
                 from darkserve.media.video.gpu_decoding import GpuDecoding
 
-                self._gpu_decoding = GpuDecoding(gpu_index, self.decode == "gpu", shards)
+                self._gpu_decoding = GpuDecoding(gpu_index, self.decode == "gpu", processes)
         self._pool = ThreadPoolExecutor(self.threads, "pictures")
 
     def _images(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:

@@ -14,9 +14,10 @@ import pytest
 
 from darkserve.errors import DarkserveError
 from darkserve.media.inputs import find_inputs
-from darkserve.streams.sharding import pipeline
-from darkserve.streams.sharding.pipeline import ShardedPipeline
-from tests.cameras.streams import cycle, http_server, mjpeg_camera, wait_for
+from darkserve.serve.ipc import heartbeat
+from darkserve.serve.pool import pipeline
+from darkserve.serve.pool.pipeline import PooledPipeline, engine_pool
+from tests.cameras.streams import cycle, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import COMMAND, darkserve, json_lines, refusal, write_scene, write_video
 from tests.networks import LABELS, scene
 
@@ -73,14 +74,14 @@ def two_cameras(detect, *flags):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_all_the_processes_completes_the_recordings(detect, tmp_path, number):
-    with two_cameras(detect, "--save", tmp_path / "out") as (process, shards):
+    with two_cameras(detect, "--save", tmp_path / "out") as (process, engines):
         os.killpg(process.pid, number)  # as a terminal does
-        for shard in shards * (number == signal.SIGTERM):  # as systemd does
+        for engine in engines * (number == signal.SIGTERM):  # as systemd does
             with suppress(psutil.NoSuchProcess):
-                shard.send_signal(number)
+                engine.send_signal(number)
         log = process.communicate()[1].decode()
-        assert (process.returncode, len(shards)) == (130, 2)
-        assert not any(map(psutil.Process.is_running, shards))
+        assert (process.returncode, len(engines)) == (130, 2)
+        assert not any(map(psutil.Process.is_running, engines))
     assert "Traceback" not in log
     assert "darkserve:" not in log
     recordings = [*(tmp_path / "out").iterdir()]
@@ -107,18 +108,45 @@ def test_no_file_in_the_working_folder_is_run(detect, tmp_path, monkeypatch):
 
 
 def test_a_process_that_dies_ends_the_run_with_a_message(detect):
-    with two_cameras(detect) as (process, shards):
-        shards[0].kill()
+    with two_cameras(detect) as (process, engines):
+        engines[0].kill()
         log = process.communicate()[1].decode()
     assert process.returncode == 2
-    assert log.endswith("darkserve: One of the processes that run the video has ended, with status -9\n")
+    assert log.endswith(
+        f"darkserve: The engine process {engines[0].pid} ended with status -9, so the run has stopped\n"
+    )
+
+
+def test_a_process_that_freezes_ends_the_run_too(model, monkeypatch, caplog):
+    monkeypatch.setattr(heartbeat, "MOST_SECONDS", 1.5)
+    runner = model._runner
+    with ExitStack() as stack:
+        inputs = find_inputs([stack.enter_context(mjpeg_camera())])
+        engines = stack.enter_context(engine_pool(inputs, 2))
+        batches = PooledPipeline(runner, runner.defaults, lambda answer: answer, engines=engines).run(inputs)
+        until(batches, bool)
+        os.kill(engines[0]._child.process.pid, signal.SIGSTOP)
+        with pytest.raises(DarkserveError, match="ended with status -9"):
+            list(batches)
+    assert "has made no progress for 1.5 s" in caplog.text
+
+
+def test_a_second_model_gives_the_same_lines(detect, classifier_cfg, tmp_path):
+    files = [write_video(tmp_path / f"{k}.mkv", cycle(3)) for k in range(2)]
+
+    def run(processes):
+        lines = json_lines(*detect, *files, "--then", classifier_cfg, "--processes", processes)
+        return [line["detections"] for line in lines]
+
+    assert run(2) == run(1)
+    assert run(2)[0][0]["children"][0]["label"] == "red"
 
 
 def test_the_processes_end_when_their_parent_is_killed(detect):
-    with two_cameras(detect) as (process, shards):
+    with two_cameras(detect) as (process, engines):
         process.kill()
         assert b"Traceback" not in process.communicate()[1]  # which returns once they have closed the pipes
-    assert len(shards) == 2
+    assert len(engines) == 2
 
 
 def test_a_run_with_no_frame_in_any_process_ends_with_each_reason(detect, unheard, impatient):
@@ -135,26 +163,27 @@ def test_frames_are_held_only_while_the_parent_keeps_them(model, unheard, impati
     runner = model._runner
     with ExitStack() as stack:
         inputs = find_inputs([unheard, stack.enter_context(mjpeg_camera())])
-        shards = ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack)
-        frames = (answer for batch in shards.run(inputs) for answer in batch)
+        engines = stack.enter_context(engine_pool(inputs, 2))
+        pooled = PooledPipeline(runner, runner.defaults, lambda answer: answer, engines=engines)
+        frames = (answer for batch in pooled.run(inputs) for answer in batch)
         kept, dropped = next(frames), next(frames).pixels.decode._serial
-        while shards.statuses[1].frames < 10 or not shards.statuses[0].error:
+        while pooled.statuses[1].frames < 10 or not pooled.statuses[0].error:
             next(frames)
         assert abs(kept.rgb().astype(int) - scene()).mean() < 5
         with pytest.raises(RuntimeError, match="KeyError"):
-            shards._shards[1].pixels(dropped)
-        assert [status.state for status in shards.statuses.values()] == ["connecting", "live"]
+            engines[1].pixels(dropped)
+        assert [status.state for status in pooled.statuses.values()] == ["connecting", "live"]
 
 
 def test_a_process_that_cannot_open_the_model_says_why(model, tmp_path, monkeypatch):
     runner, inputs = model._runner, find_inputs([str(write_video(tmp_path / "a.mkv", cycle(1)))])
     monkeypatch.setattr(runner.engine, "precision", "int8")
-    with ExitStack() as stack, pytest.raises(DarkserveError, match="int8 needs scales"):
-        list(ShardedPipeline(runner, runner.defaults, lambda answer: answer, shards=2, owner=stack).run(inputs))
+    with engine_pool(inputs, 2) as engines, pytest.raises(DarkserveError, match="int8 needs scales"):
+        list(PooledPipeline(runner, runner.defaults, lambda answer: answer, engines=engines).run(inputs))
 
 
 def test_a_bad_number_is_refused_and_images_need_no_process(detect, tmp_path, monkeypatch):
     image = write_scene(tmp_path / "a.png")
     assert "--processes must be a whole number, 1 or more" in refusal(*detect, image, "--processes", 0)
-    monkeypatch.delattr(pipeline, "Shard")
+    monkeypatch.delattr(pipeline, "started_engines")
     assert len(json_lines(*detect, image, "--processes", 4)) == 1

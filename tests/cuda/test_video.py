@@ -29,8 +29,8 @@ from darkserve.media.video import gpu_decoding, lag, receiver
 from darkserve.media.video.decoder import Decoder
 from darkserve.media.video.files import read_frames
 from darkserve.media.video.status import SourceStatus
+from darkserve.serve.pool import counts
 from darkserve.streams.frame_stream import MOST_ON_DEVICE
-from darkserve.streams.sharding import pipeline as sharding
 from darkserve.system import resources
 from tests.cameras.streams import http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve as command
@@ -454,7 +454,8 @@ def test_several_processes_give_the_same_boxes_and_pixels_and_one_log_line(detec
 
     def run(processes):
         out = tmp_path / str(processes)
-        done = command("detect", "-m", detector_cfg, *files, "--track", "--save", out, "--processes", processes)
+        flags = "--track", "--save", out, "--processes", processes
+        done = command("detect", "-m", detector_cfg, *files, *flags, timeout=300)  # this process has used the GPU
         assert done.stderr.count("mpeg4 is not decoded on the GPU") == 1
         return done.stdout, [file.read_bytes() for file in sorted(out.iterdir())]
 
@@ -479,10 +480,10 @@ def test_the_number_of_processes(
 ):
     with (video := tmp_path / "a.mp4").open("wb") as file:
         file.truncate(megabytes << 20)
-    monkeypatch.setattr(sharding, "usable_cores", lambda: cores)
+    monkeypatch.setattr(counts, "usable_cores", lambda: cores)
     card.taken = card.free - (free_gigabytes << 30)
     inputs = Inputs([str(video)] * videos + ["absent.mp4", "-"], ["rtsp://camera"] * streams)
-    assert sharding.shard_count(model._runner, inputs, track) == expected
+    assert counts.engines_that_fit(counts.wanted_engines(inputs, track), model._runner) == expected
 
 
 @mock_only
