@@ -260,4 +260,5 @@ def load(
     precision: fp32, fp16 or int8. size: run at this (width, height). class_map: a WordTree's .map file.
     """
     runner = open_runner(model, weights, names, device=device, precision=precision, size=size, class_map=class_map)
-    return Model(runner, open_second(runner, runner.defaults.then, precision) if runner.defaults.then else None)
+    second = runner.defaults.then
+    return Model(runner, open_second(second, runner, model, precision) if second else None)

@@ -38,4 +38,4 @@ class ModelFlags:
 
     def open_second(self, first: Runner, model: str) -> Runner:
         """The model of `--then`. Of these flags, only the device and the precision apply to it."""
-        return open_second(first, model, chosen_precision(self.precision, self.half))
+        return open_second(model, first, self.model, chosen_precision(self.precision, self.half))

@@ -14,7 +14,7 @@ from darkserve.errors import ModelError, OptionError
 from darkserve.formats import catalogue
 from darkserve.formats.darknet.network import with_class_map
 from darkserve.formats.labels import Names, choose_names, labels_of
-from darkserve.formats.locate import AnyPath, ModelFiles, as_path, format_of, locate
+from darkserve.formats.locate import AnyPath, ModelFiles, as_path, format_of, locate, locate_model
 from darkserve.formats.network import Network, Size, Weights
 from darkserve.formats.readers import StoredModel, read_stored, read_weights
 from darkserve.formats.settings import Settings
@@ -140,8 +140,8 @@ def open_runner(
     return read_model(files, precision=precision, size=size, class_map=class_map).open(device)
 
 
-def open_second(first: Runner, model: str, precision: str | None) -> Runner:
-    """A second model on the first one's device, given the precision that the first was asked for.
+def open_second(model: str, first: Runner, first_model: AnyPath | None, precision: str | None) -> Runner:
+    """A second model on the first one's device. `first_model` and `precision` are what that was opened with.
 
     int8 does not carry over, since it needs a calibrated file.
     """
@@ -150,7 +150,7 @@ def open_second(first: Runner, model: str, precision: str | None) -> Runner:
         second = read_model(files, precision=None if precision == "int8" else precision)
     except ModelError as error:
         raise ModelError(f"then: {error}") from None
-    same = (second.name, second.version) == (first.name, first.version)
+    same = second.version == first.version and files.path.samefile(locate_model(first_model)[1])
     check_second_model(first.name, DetectOptions(), second.name, second.defaults, same)
     return second.open(first.engine.device)
 

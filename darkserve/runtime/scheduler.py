@@ -130,6 +130,8 @@ class Scheduler:
         for request in reversed(unfinished):
             if request.outcome is None and request not in batch.went_on:
                 self._queues[_key_of(request)].move_to_end(request, last=False)
+        if not self._queues:
+            self._last_turn.clear()  # its keys would keep a program's second models alive
         if batch.lease:
             batch.lease.release()
         return [request for request in batch.requests if request.outcome is not None]

@@ -78,7 +78,7 @@ def test_nv12_frames(card, first, second, tmp_path, monkeypatch):
     video = write(tmp_path / "a.mp4", [patchwork(k, (332, 220)) for k in range(3)], "libx264", pix_fmt="yuv420p")
     frames = list(first.stream(video, decode="gpu", then=second))
     assert len(sources) == 3 and all(isinstance(pixels, DevicePixels) and pixels.chroma for pixels in sources)
-    assert not card or card.downloads == 0
+    assert not card or card.downloads == 1  # the decoder checks its first frame
     for frame in frames:  # some crops start on an odd row or column, and so in the middle of a U and V
         assert_as_by_hand(frame.detections, second, frame.image, tolerance=2e-3)
 
@@ -105,6 +105,7 @@ def test_an_overflow_of_either_model_runs_again_on_the_same_pixels(card, tmp_pat
 
 @pytest.mark.parametrize("either_card", ["mock"], indirect=True)
 def test_a_batchs_images_go_back_to_the_spares_without_the_garbage_collector(card, first, second):
+    second._runner.warm(24)  # or the workspace would move, and the first model's graph be built again
     gc.disable()
     try:
         first.detect_batch([JPEG] * 6, then=second)

@@ -32,7 +32,7 @@ def first(detector_cfg):
 
 @pytest.fixture
 def parts(tmp_path):
-    return load(networks.write_detector(tmp_path / "parts", size=(48, 32), labels=("r", "g", "b")))
+    return load(networks.write_detector(tmp_path / "parts", "parts", size=(48, 32), labels=("r", "g", "b")))
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_only_the_chosen_classes_go_on(first, parts, hues):
     best = [(row["label"], row["children"][0]["label"] if "children" in row else None) for row in rows]
     assert sorted(best, key=str) == [("blue", "blue"), ("green", "green"), ("red", None), ("red", None)]
     blue = found[np.array(found.labels) == "blue"]
-    assert blue[0].children[0].label == "blue" and "blue 7" in str(blue)
+    assert blue[0].children[0].label == "blue" and "blue 81%" in str(blue)
     assert set(blue.to_dict()["detections"][0]["children"][0]) == {"label", "class_id", "confidence"}
     nothing = first.detect(IMAGE, then=parts, then_threshold=1).to_dict()["detections"]
     assert [row["children"] for row in nothing] == [[]] * 4
@@ -174,9 +174,8 @@ def test_tracking_keeps_the_word_that_children_were_left_out(first, tmp_path):
 def test_children_are_drawn(first, parts, hues):
     pixels = scene(size=(640, 640))
     plain = np.asarray(first.detect(pixels).draw(pixels))
-    found = first.detect(pixels, then=parts, then_window=True)
-    x1, y1, x2, y2 = found[0].children.boxes[-1].round().astype(int)
-    assert tuple(plain[y2, x1 + 5]) != tuple(np.asarray(found.draw(pixels))[y2, x1 + 5]) == class_colour(0)
+    drawn = np.asarray(first.detect(pixels, then=parts, then_window=True).draw(pixels))
+    assert (tuple(plain[415, 216]), tuple(drawn[415, 216])) == ((255, 0, 0), class_colour(0))  # the window's corner
     tagged = np.asarray(first.detect(pixels, then=hues).draw(pixels))
     changed_rows, _ = (tagged != plain).any(axis=2).nonzero()
     assert len(changed_rows) and changed_rows.max() < 320  # only the tag above the box has grown
