@@ -135,13 +135,12 @@ def _record(request: Request, layout: Layout, outputs: list[Any], runner: Runner
 
 
 def _end_first_stage(request: Request, layout: Layout, outputs: list[Any], runner: Runner) -> None:
-    """With boxes for the second model, the request has no outcome yet, and so is queued again: for that model."""
+    """With boxes for the second model, the request has no outcome yet, and the scheduler queues it for that model."""
     options = cast(DetectOptions, request.options)
     boxes = cast(Boxes, runner.rows(layout, outputs))
     first = first_stage(boxes, runner.builder, options, layout.then_classes)
     if len(first.parents):
         request.first = first
-        request.model = options.then
         request.outputs = ()
     else:
         request.children = NO_CHILDREN

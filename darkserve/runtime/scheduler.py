@@ -124,6 +124,8 @@ class Scheduler:
         """
         self._exclusive = False
         self.running -= 1
+        for request in batch.went_on:
+            request.model = request.options.then
         unfinished = [request for request in batch.requests if request.outcome is None]
         for request in unfinished:
             self._queue_again(request)

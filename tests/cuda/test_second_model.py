@@ -1,7 +1,6 @@
 """A second model's crops are cut on the card, and give what cropping by hand gives."""
 
 import gc
-from functools import partial
 
 import numpy as np
 import pytest
@@ -11,10 +10,9 @@ import darkserve
 from darkserve.engines.engine import DevicePixels
 from darkserve.errors import ImageError
 from darkserve.media.decode import decode
-from darkserve.media.video import gpu_decoding
 from darkserve.streams import inference
 from tests import networks
-from tests.cuda.mock import nvdec
+from tests.cuda import test_video
 from tests.media.test_video_files import write
 from tests.networks import encoded, scene
 from tests.two_stages import assert_as_by_hand, patchwork
@@ -22,11 +20,7 @@ from tests.two_stages import assert_as_by_hand, patchwork
 JPEG = encoded(patchwork(), "JPEG")
 
 
-@pytest.fixture
-def card(either_card):
-    if either_card:
-        either_card.tunes = False
-    return either_card
+card = test_video.card  # with a video decoder
 
 
 @pytest.fixture
@@ -70,8 +64,6 @@ def test_every_kind_of_image_in_one_batch(first, second, classifier_cfg):
 
 
 def test_nv12_frames(card, first, second, tmp_path, monkeypatch):
-    if card:
-        monkeypatch.setattr(gpu_decoding, "_create", partial(nvdec.Decoder, card))
     sources = []
     held_bytes = inference.held_bytes
     monkeypatch.setattr(inference, "held_bytes", lambda pixels: sources.append(pixels) or held_bytes(pixels))

@@ -3,9 +3,12 @@
 import asyncio
 import gc
 import json
+import random
+import re
 import threading
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ import darkserve
 from darkserve.errors import DarkserveError, ModelError, OptionError
 from darkserve.media.decode import decode
 from darkserve.media.drawing import class_colour
+from darkserve.results import Detection
 from tests import networks
 from tests.cli.running import write_video
 from tests.networks import encoded, scene, section
@@ -202,6 +206,19 @@ def test_a_failure_of_the_second_model_is_the_calls_error(first, parts, monkeypa
     with pytest.raises(DarkserveError, match="parts is closed"):
         first.detect(scene({}), then=parts)
     assert len(first.detect(IMAGE)) == 4
+
+
+def test_the_manuals_recipe_reads_a_tilted_plate_of_two_lines():
+    manual = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+    recipe = {}
+    exec(re.search(r"def plate_text.*?(?=```)", manual, re.DOTALL)[0], recipe)
+    characters = [
+        Detection(label, 0, 0.9, (20 * k - 5 * row, 34 * row + 8 * k, 20 * k + 16, 34 * row + 8 * k + 30), None)
+        for row, line in enumerate(["AB1234", "XYZ789"])
+        for k, label in enumerate(line)
+    ]
+    random.Random(0).shuffle(characters)
+    assert recipe["plate_text"](characters) == "AB1234 XYZ789"
 
 
 def test_refusals(first, parts, hues):

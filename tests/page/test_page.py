@@ -355,10 +355,33 @@ def test_on_a_phone_no_label_hides_its_box_and_each_can_be_reached(home):
     home.touchscreen.tap(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
     expect(tag(second)).to_be_visible()
     expect(tag(first)).to_be_hidden()
-    home.get_by_label("Threshold").focus()
+    home.get_by_label("Then, on each box").focus()
     for _ in range(1 + int(third.split()[1])):
         home.keyboard.press("Tab")
     expect(tag(third)).to_be_visible()
+
+
+def test_a_second_models_children_are_listed_and_drawn(home):
+    then = home.get_by_label("Then, on each box")
+    expect(then.locator("option")).to_have_text(["Nothing", "hues", "<b>it's &odd"])
+    pick(home)
+    then.select_option("hues")
+    expect_labels(home, "red", "red", "green", "green")
+    expect(home.locator("#results .child .label")).to_have_text(["red", "green"])
+    expect(home.locator(".box")).to_have_count(2)
+    assert "then=hues" in home.locator("#curl").text_content()
+
+    then.select_option(label="<b>it's &odd")
+    expect(home.locator("#results .child .label").first).to_have_text(HOSTILE)
+    boxes = {str(child["box"]) for row in reply_shown(home)["detections"] for child in row["children"]}
+    expect(home.locator(".box")).to_have_count(2 + len(boxes))
+    assert home.title() == "darkserve"
+
+    then.select_option(label="Nothing")
+    expect_labels(home, "red", "green")
+    assert "then" not in home.locator("#curl").text_content()
+    home.get_by_label("Model").select_option("hues")
+    expect(then).to_be_hidden()
 
 
 def test_a_key_is_asked_for_once_and_never_shown(page, detector_cfg, tmp_path):

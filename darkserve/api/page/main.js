@@ -18,6 +18,7 @@ let camera = null;
 let pickedName = null; // of the model that the user picked. It outlasts any gap in the server's list.
 let sliderMoved = -Infinity;
 const thresholds = new Map(); // by model, once its slider has been moved; until then the model's own holds
+const secondModels = new Map(); // likewise: a name, or "off"
 let modelInUse; // all that the results depend on, of the chosen model
 let sourceError = ""; // it stands until the next photo or camera is tried
 let requestError = "";
@@ -33,6 +34,9 @@ function chosenModel() {
   if (picked || (pickedName !== null && state !== "ready")) return picked;
   return models.find((model) => model.default) ?? models.find((model) => model.state !== "failed") ?? models[0];
 }
+
+const ownSecond = (model) => model?.then ?? "off";
+const chosenSecond = (model) => secondModels.get(model?.name) ?? ownSecond(model);
 
 const isConnected = () => ["ready", "not_ready"].includes(connection.state);
 // Until a model has loaded, nobody knows which route takes it. A request to one that has failed gets the reason.
@@ -53,8 +57,12 @@ function refresh() {
   showText("model-stand-in", pickedName !== null && model && model.name !== pickedName ? messages.gone(pickedName) : "");
   const threshold = thresholds.get(model?.name) ?? model?.threshold;
   view.showSettings(model, threshold);
+  const secondName = chosenSecond(model);
+  view.showSecondModels(model, connection.models, secondName);
   showNotice();
-  const current = JSON.stringify([model?.name, model?.model_version, model?.labels, model?.error, threshold]);
+  const second = connection.models.find(({ name }) => name === secondName);
+  const versions = [model, second].map((each) => [each?.name, each?.model_version, each?.labels, each?.error]);
+  const current = JSON.stringify([versions, secondName, threshold]);
   if (current !== modelInUse) {
     outdated = true;
     if (!camera) inFlight?.abort(); // a camera's next frame comes soon enough
@@ -117,10 +125,12 @@ async function report(error) {
   }
 }
 
-function requestFor(file, { name, task }) {
+function requestFor(file, model) {
+  const { name, task } = model;
   if (task === "classify") return { route: "classify", options: { model: name }, file };
   const moved = thresholds.has(name) && { threshold: thresholds.get(name) };
-  return { route: "detect", options: { model: name, ...moved }, file };
+  const second = chosenSecond(model) !== ownSecond(model) && { then: chosenSecond(model) };
+  return { route: "detect", options: { model: name, ...moved, ...second }, file };
 }
 
 async function analyse(subject, model, signal) {
@@ -228,6 +238,10 @@ byId("sample").onclick = chooseSample;
 byId("camera").onclick = () => toggleCamera().catch(({ message }) => complain(message));
 byId("model").onchange = ({ target }) => {
   pickedName = target.value;
+  refresh();
+};
+byId("then").onchange = ({ target }) => {
+  secondModels.set(chosenModel().name, target.value);
   refresh();
 };
 byId("threshold").oninput = ({ target }) => {

@@ -33,16 +33,28 @@ export function showKeyForm(needed, refused) {
   if (needed) byId("key").focus();
 }
 
+function showOptions(select, options, chosenValue) {
+  const texts = (list) => JSON.stringify([...list].map(({ text }) => text));
+  if (texts(options) !== texts(select.options)) select.replaceChildren(...options); // which would close an open list
+  if (select.value !== chosenValue) select.value = chosenValue;
+}
+
 export function showModels(models, chosenName) {
   const select = byId("model");
   const options = models.map(({ name, task, state }) => new Option(task ? name : `${name} (${state})`, name));
   if (chosenName !== null && !models.some(({ name }) => name === chosenName)) {
     options.push(new Option(`${chosenName} (not served)`, chosenName));
   }
-  const texts = (list) => JSON.stringify([...list].map(({ text }) => text));
-  if (texts(options) !== texts(select.options)) select.replaceChildren(...options); // which would close an open list
-  if (select.value !== chosenName) select.value = chosenName;
+  showOptions(select, options, chosenName);
   select.disabled = !options.length;
+}
+
+/** `chosen` is a name or "off". It stays in the list even if it can no longer follow. */
+export function showSecondModels(first, models, chosen) {
+  const followers = models.filter((model) => model !== first && model.task && !model.then);
+  const names = new Set(["off", ...followers.map(({ name }) => name), chosen]);
+  showOptions(byId("then"), [...names].map((name) => new Option(name === "off" ? "Nothing" : name, name)), chosen);
+  byId("then-field").hidden = first?.task !== "detect" || names.size === 1;
 }
 
 export function showSettings(model, threshold) {
@@ -80,10 +92,16 @@ function boxElement({ box, class_id }, { width, height }) {
   return made;
 }
 
+/** A row, and then its children in its colour. Of a classifier's, the best is shown, as one more label of the row's box. */
+function withChildren(row) {
+  const shown = (row.children ?? []).filter((child, rank) => child.box || rank === 0);
+  return [row, ...shown.map((child) => ({ box: row.box, ...child, class_id: row.class_id, isChild: true }))];
+}
+
 function showRows(rows, size) {
   const boxes = new Map(); // an object with several labels has a row for each, and one box
-  const items = rows.map((row) => {
-    const item = scored("li", "", row);
+  const items = rows.flatMap(withChildren).map((row) => {
+    const item = scored("li", row.isChild ? "child" : "", row);
     if (row.path) item.title = row.path.join(" › ");
     if (!row.box) return item;
     const corners = JSON.stringify(row.box);
@@ -102,7 +120,9 @@ new ResizeObserver(([{ target }]) => placeTags(target)).observe(byId("boxes"));
 function summary({ classes, detections, truncated }) {
   if (classes) return "Likeliest classes";
   if (!detections.length) return "Nothing found at this threshold";
-  return `${truncated ? "The best " : ""}${counted(detections.length, "detection", "detections")}`;
+  const count = counted(detections.length, "detection", "detections");
+  if (!truncated) return count;
+  return detections.some(({ children }) => children) ? `${count}, and more left out` : `The best ${count}`;
 }
 
 export function showReply(reply, roundTrip) {
