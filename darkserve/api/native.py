@@ -219,6 +219,7 @@ def _model_info(status: ModelStatus, device: str, default: str | None) -> schema
         "device": device,
         "precision": version and version.precision,
         "threshold": getattr(version and version.defaults, "threshold", None),
+        "then": version and version.defaults.then,
         "state": status.state,
         "default": status.name == default,
         "error": status.error and printable(status.error),

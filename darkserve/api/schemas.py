@@ -104,6 +104,7 @@ class ModelInfo(BaseModel):
     device: str
     precision: str | None
     threshold: float | None = Field(description="A detector's default")
+    then: str | None = Field(description="The second model that it runs by default")
     state: Literal["loading", "ready", "shadow", "disk", "failed"]
     default: bool = Field(description="Whether it takes the requests that name no model")
     error: str | None = Field(description="Why its files were last refused")

@@ -183,6 +183,7 @@ def test_models_and_probes(server):
         "device": "cpu",
         "precision": "fp32",
         "threshold": None,
+        "then": None,
         "state": "ready",
         "default": False,
         "error": None,

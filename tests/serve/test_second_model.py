@@ -46,6 +46,7 @@ def test_two_models_that_do_not_fit_together_take_turns(server):
 
 
 def test_a_default_second_model_is_turned_off_or_reported_where_it_cannot_run(server):
+    assert {name: model["then"] for name, model in server.models().items()} == {"first": "second", "second": None}
     assert "children" not in server.detect(then="off").json()["detections"][0]
     assert "has a second model of its own" in server.detect(model="second", then="first").json()["error"]["message"]
     assert refusal(server.detect(format="darknet")) == (400, "bad_option")
