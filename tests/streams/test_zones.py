@@ -97,9 +97,10 @@ def test_an_object_that_lingers_on_an_edge_gives_one_alert(seed, fps):
     assert scene.take() == ["enter", "in"]
 
 
-def test_one_wild_box_or_one_false_detection_gives_none():
-    scene = Scene(YARD, DOOR)
-    scene.stay(1, (485, 600))
+@pytest.mark.parametrize("fps", [1, 5, 30])
+def test_one_wild_box_or_one_false_detection_gives_none(fps):
+    scene = Scene(YARD, DOOR, fps, empty=4)
+    scene.stay(3, (485, 600))
     scene.show((512, 600), (700, 900))
     scene.stay(5, (485, 600))
     assert scene.take() == []

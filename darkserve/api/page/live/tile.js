@@ -86,7 +86,7 @@ export class Tile {
     const ageTimer = setInterval(() => this.#showAge(), IDLE_MS); // also while a request hangs
     while (!this.#removed) {
       const started = performance.now();
-      const shown = await this.#showNewest().catch(() => false); // the list's poll reports what is wrong
+      const shown = await this.#showNewest(); // the list's poll reports what is wrong
       const playing = enlarged.shows(this) ? 1 : inView.size;
       const fps = Math.min(MOST_FPS, MOST_PAGE_FPS / playing, Math.max(1, 1.5 * this.#stream.fps));
       await new Promise((done) => setTimeout(done, shown ? started + 1000 / fps - performance.now() : IDLE_MS));
@@ -108,12 +108,15 @@ export class Tile {
     const width = shownWidth(screen);
     const wanted = `${frames} ${width} ${screen.id}`;
     if (state !== "live" && wanted === this.#shown) return false;
-    this.#shown = wanted;
     const takenAt = this.#newestAt;
     const route = `streams/${encodeURIComponent(name ?? id)}.jpg?width=${width}`;
-    const image = await imageOf(await getBlob(route, AbortSignal.timeout(TIMEOUT_MS)));
+    const blob = await getBlob(route, AbortSignal.timeout(TIMEOUT_MS)).catch(({ code }) => {
+      if (code === "not_ready") this.#shown = wanted; // a camera that is down has no picture to ask for again
+    });
+    const image = blob && (await imageOf(blob));
     if (!image || screen !== this.#visibleScreen()) return false;
     showPicture(screen, image, this.#name);
+    this.#shown = wanted;
     this.#shownAt = takenAt;
     return true;
   }
