@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from numbers import Integral, Real
 from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
@@ -36,13 +37,13 @@ def suggestion(word: str, among: Iterable[str]) -> str:
     return f" Did you mean {known[matches[0]]!r}?" if matches else ""
 
 
-def parse_fraction(name: str, value: Any) -> float:
+def parse_fraction(name: str, value: Any, most: int = 1) -> float:
     if isinstance(value, str | Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             number = float(value)
-            if 0 <= number <= 1:
+            if 0 <= number <= most:
                 return number
-    raise refusal(name, "a number from 0 to 1", value)
+    raise refusal(name, f"a number from 0 to {most}", value)
 
 
 def parse_count(name: str, value: Any, least: int = 1) -> int:
@@ -112,15 +113,6 @@ def _parse_tile(name: str, value: Any) -> int | str | None:
     raise refusal(name, f"auto, off, or a side of {LEAST_TILE} pixels or more", value)
 
 
-def _parse_margin(name: str, value: Any) -> float:
-    if isinstance(value, str | Real) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            number = float(value)
-            if 0 <= number <= _WIDEST_MARGIN:
-                return number
-    raise refusal(name, f"a share of the box, from 0 to {_WIDEST_MARGIN}", value)
-
-
 def _parse_model(name: str, value: Any) -> str | None:
     if not isinstance(value, str):
         raise refusal(name, "a model's name, or off", value)
@@ -157,7 +149,11 @@ _SWITCH = Kind(parse_switch, bool, {"type": "boolean"}, (bool,), "true or false"
 _CLASSES = Kind(_parse_classes, str, {"type": "string"}, (list, str, int), "a list of labels or ids")
 _TILE = Kind(_parse_tile, str, {"type": "string"}, (str, int), '"auto" or a number of pixels')
 _MARGIN = Kind(
-    _parse_margin, float, {"type": "number", "minimum": 0, "maximum": _WIDEST_MARGIN}, (int, float), "a number"
+    partial(parse_fraction, most=_WIDEST_MARGIN),
+    float,
+    {"type": "number", "minimum": 0, "maximum": _WIDEST_MARGIN},
+    (int, float),
+    "a number",
 )
 _MODEL = Kind(_parse_model, str, {"type": "string"}, (str,), "a model in quotes")
 

@@ -229,13 +229,29 @@ class Detections(Result[Detection]):
             row["box"] = {"x1": x1, "y1": y1, "x2": x2, "y2": y2}
         for row, track_id in zip(rows, () if self.track_ids is None else self.track_ids.tolist(), strict=False):
             row["track_id"] = track_id
-        for row, children in zip(rows, self.children or (), strict=False):
-            if children is not None:
-                row["children"] = children._rows()
+        if self.children:
+            _add_children(rows, self.children)
         return rows
 
     def _reply(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         return {"truncated": self.truncated, "detections": rows}
+
+
+def _add_children(rows: list[dict[str, Any]], column: Sequence[Detections | Classification | None]) -> None:
+    """Converts all the children together, since NumPy's calls for each row's would take twice as long."""
+    parts = [children for children in column if children is not None]
+    if not parts:
+        return
+    joined: dict[str, Any] = {}
+    for name, first in vars(parts[0]).items():
+        if isinstance(first, list):
+            joined[name] = [value for part in parts for value in getattr(part, name)]
+        elif isinstance(first, np.ndarray):
+            joined[name] = np.concatenate([getattr(part, name) for part in parts])
+    child_rows = iter(replace(parts[0], **joined)._rows())
+    for row, children in zip(rows, column, strict=True):
+        if children is not None:
+            row["children"] = list(islice(child_rows, len(children)))
 
 
 def _with_children(row: Detection, children: Detections | Classification | None) -> Detection:

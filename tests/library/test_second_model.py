@@ -227,8 +227,8 @@ def test_refusals(first, parts, hues):
         ({"then": "parts"}, "then must be a model from darkserve.load"),
         ({"then": hues, "then_threshold": 0.5}, "hues is a classifier"),
         ({"then": parts, "then_classes": "bleu"}, "then_classes: .* Did you mean 'blue'"),
-        ({"then": parts, "then_margin": -0.1}, "then_margin must be a share of the box"),
-        ({"then": parts, "then_margin": float("nan")}, "then_margin must be a share of the box"),
+        ({"then": parts, "then_margin": -0.1}, "then_margin must be a number from 0 to 5"),
+        ({"then": parts, "then_margin": float("nan")}, "then_margin must be a number from 0 to 5"),
     ]:
         with pytest.raises(OptionError, match=message):
             first.detect(scene({}), **options)
