@@ -18,7 +18,12 @@ class TomlFile:
         try:
             self.table = tomllib.loads("\n".join([*self._lines, ""]))
         except (ValueError, RecursionError) as error:
-            raise ModelError(f"{path} is not valid TOML: {error}. Text and paths go in single quotes.") from None
+            fault = str(error).replace("at end of document", f"at the end, line {len(self._lines)}")
+            raise ModelError(f"{path} is not valid TOML: {fault}. Text and paths go in single quotes.") from None
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(self._lines)
 
     def line_of(self, keys: Sequence[str]) -> int:
         """Where that key is first set. tomllib keeps no places, so this finds the shortest start that has the key."""

@@ -61,6 +61,7 @@ class CamerasFile:
             self._toml = TomlFile(path)
         except ModelError as error:
             raise OptionError(str(error)) from None
+        self.is_blank = self._toml.is_blank
         self._folder = path.absolute().parent
         for key in self._toml.table:
             with self.blaming(key):

@@ -2,7 +2,8 @@
 
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
 RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds, and RIG_CONCURRENCY how many batches it runs at
-once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone.
+once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone; a camera with a fault is then
+down at once.
 RIG_MOST_ENGINES is how many the host has room for, and RIG_BROKEN_ENGINE the rank of one that cannot start.
 RIG_CAMERAS is how many cameras an engine takes on a GPU, where there may be two for cameras alone.
 While $TMPDIR/mute exists, it is killed in place of each reply.
@@ -114,6 +115,7 @@ def main():
     from darkserve.serve.engine import capacity, peer, repository, service, status
     from darkserve.serve.ipc import heartbeat, state
     from darkserve.serve.worker import client, worker
+    from darkserve.streams.alerts import outages
 
     flush, reply, close = client.EngineClient._flush, peer.Peer.reply, status.StatusBoard.close
     load_all = repository.Repository.load_all
@@ -154,6 +156,7 @@ def main():
         plan.CAMERAS_BESIDE_REQUESTS = plan.CAMERAS_PER_ENGINE = int(os.environ["RIG_CAMERAS"])
         state.most_camera_engines = lambda devices: 2
     if "RIG_PATIENCE" in os.environ:
+        outages.DOWN_SECONDS = 0
         heartbeat.LEAST_SECONDS = heartbeat.MOST_SECONDS = repository.AWAY_SECONDS = float(os.environ["RIG_PATIENCE"])
     cli.main()
 

@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 
 import darkserve
 from tests import networks
-from tests.cameras.streams import http_server
+from tests.cameras.streams import http_server, mjpeg_camera
 from tests.networks import encoded, scene
 from tests.serve.rigged import image_that
 from tests.serve.running import alive, labels, refusal, until
@@ -36,7 +36,8 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, models, rtsp):
     flags = "--models", models, "--default-model", "colours", "--watch"
-    with Site(tmp_path_factory.mktemp("site"), {"gate": rtsp("red")}, *flags) as site:
+    one_heap = {"MALLOC_ARENA_MAX": "1"}  # each further heap keeps a free end of a few MB, which would hide a leak
+    with Site(tmp_path_factory.mktemp("site"), {"gate": rtsp("red")}, *flags, env=one_heap) as site:
         yield site
         assert "Traceback" not in site.log
         assert "secret" not in site.log
@@ -134,6 +135,12 @@ def test_a_bad_file_changes_nothing_and_gives_its_line(site, rtsp, keys, message
     assert site.metric("cameras_file_refused") == 1
 
 
+def test_an_emptied_file_stops_no_camera(site):
+    site.file.write_text("")
+    assert "the file is empty" in until(lambda: site.overview()["file_error"])
+    site.wait_until_live("gate")
+
+
 def test_sighup_reads_the_file_and_ends_no_process(site, rtsp, tmp_path):
     site.write({"gate": rtsp("red"), "yard": {"url": rtsp("green"), "record": str(tmp_path / "out")}})
     site.wait_until_live("gate", "yard")
@@ -192,6 +199,37 @@ def test_new_weights_reach_a_camera_and_its_objects_keep_their_ids(site, models)
     assert new["frame"] > old["frame"]
 
 
+def test_memory_is_flat_over_200_changes_of_the_file(site, rtsp):
+    """Each change adds a camera, and removes the one that came four changes before."""
+
+    def change(numbers, urls):
+        for number in numbers:
+            count = site.log.count(" 1 added, ")
+            cameras[f"camera{number}"] = {"url": urls[number % 2], "zones": EVERYWHERE, "fps": 5}
+            cameras.pop(f"camera{number - 4}", None)
+            site.write(cameras)
+            until(lambda count=count: site.log.count(" 1 added, ") > count)
+        site.wait_until_live(*cameras)
+
+    def used():
+        time.sleep(0.5)
+        family = site.children
+        return [sum(map(measure, family)) for measure in (rss, psutil.Process.num_threads, psutil.Process.num_fds)]
+
+    def rss(process):
+        return process.memory_info().rss
+
+    cameras = {"gate": rtsp("red")}
+    with mjpeg_camera(rate=10) as quick:  # it gives frames within its short life, which one on RTSP may not
+        change(range(20), [quick, rtsp("green")])
+        memory, threads, files = used()
+        change(range(20, 220), [quick, rtsp("green")])
+        memory_after, threads_after, files_after = used()
+    assert memory_after - memory < 5e6
+    assert threads_after <= threads + 4  # those of a camera that is still stopping, or of a pool
+    assert files_after <= files + 4
+
+
 def test_engines_and_the_coordinator_restart_while_the_others_run_on(tmp_path, detector_cfg, rtsp):
     cameras = {name: {"url": rtsp("red"), "decode": "cpu", "zones": EVERYWHERE} for name in ("gate", "yard")}
     with Site(tmp_path, cameras, detector_cfg, env=ON_A_CARD) as site, site.events() as events:
@@ -212,7 +250,7 @@ def test_engines_and_the_coordinator_restart_while_the_others_run_on(tmp_path, d
                 break
         assert all(earlier < later for earlier, later in pairwise(numbers))
         assert site.metric("restarts_total", process="engine") == 2
-        assert [alert for alert in site.alerts() if alert["type"] in ("enter", "leave")] == []
+        assert site.alerts() == []
 
         site.file.write_text("[cameras")  # the next coordinator has only the last one's plan to go by
         until(lambda: site.overview()["file_error"])

@@ -120,8 +120,7 @@ class Coordinator:
     async def _keep_watch(self) -> None:
         while True:
             self._shared.coordinator_heartbeat.beat()
-            states = {name: self._registry.state(name) for name in self._registry.plan.cameras}
-            self._alerts.note_cameras({name: (each.state == "live", each.error) for name, each in states.items()})
+            self._alerts.note_cameras({name: self._registry.health(name) for name in self._registry.plan.cameras})
             self._want_engines()
             await asyncio.sleep(POLL_SECONDS)
 
@@ -149,6 +148,8 @@ class Coordinator:
             file = await asyncio.to_thread(CamerasFile, self._path)
             if self._watch.changed_while_read():
                 return
+            if file.is_blank and self._registry.plan.cameras:  # as a save to a full disk leaves it
+                raise OptionError(f"{self._path}, line 1: the file is empty. To run no camera, write [cameras] in it")
             configs = [await self._checked(file, config) for config in file.cameras.values()]
             _make_folders(file)
         except NotReadyError:  # no engine can check it just now

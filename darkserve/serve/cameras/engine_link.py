@@ -34,6 +34,9 @@ class EngineLink(Link):
     def is_up(self) -> bool:
         return self.hello is not None and time.monotonic() < self._heard_at + SILENT_SECONDS
 
+    def runs(self, camera: str) -> bool:
+        return self.is_up and camera in self.running
+
     @property
     def fault(self) -> str | None:
         """Why its cameras do not run. A first start is no fault."""

@@ -41,9 +41,14 @@ class Registry:
     def state(self, name: str) -> StreamState:
         engine = self._engines[self.plan.cameras[name].engine]
         state = self.reported[name]
-        if engine.is_up and name in engine.running:
-            return state
-        return state._replace(state="connecting", fps=0.0, error=engine.fault)
+        return state if engine.runs(name) else state._replace(state="connecting", fps=0.0, error=engine.fault)
+
+    def health(self, name: str) -> tuple[bool, str | None]:
+        """Whether it is live, and its own fault. An engine's restart is none, so that it gives no alert."""
+        state = self.reported[name]
+        if self._engines[self.plan.cameras[name].engine].runs(name):
+            return state.state == "live", state.error
+        return False, None
 
     async def answer(self, query: Query) -> object:
         return await getattr(self, query.method)(*query.arguments)

@@ -109,7 +109,8 @@ class EngineService:
         self._repository.load_all()
         if self._most_engines > 1:
             self._choose_engine_count()
-        if self._settings.workers and self._store.on_gpu:  # from here on, only a load makes large arrays
+        on_gpu = self._store.on_gpu or self._slot.cameras_only
+        if self._settings.workers and on_gpu:  # from here on, only a load makes large arrays
             free_large_blocks_at_once()
         if self._settings.cameras:
             self._start_cameras()
