@@ -36,6 +36,7 @@ class InProcess:
         self.coordinator = Coordinator(shared) if shared.settings.cameras else None
         self._shared = shared
         self._engine = EngineService(shared, 0, models)
+        self._failure: Exception | None = None  # the coordinator's
         self._coordinating: threading.Thread | None = None
 
     def run(self, on_ready: Callable[[], object]) -> None:
@@ -55,6 +56,8 @@ class InProcess:
             self._engine.run(lambda: None)
         finally:
             self.stop_cameras()
+        if self._failure:
+            raise self._failure
 
     def stop_cameras(self) -> None:
         """Waits for their recordings to be completed."""
@@ -72,7 +75,8 @@ class InProcess:
         try:
             self.coordinator.run(on_started)
         except Exception as error:
-            self._engine.stop(error)
+            self._failure = error
+            self._engine.stop()
 
 
 @asynccontextmanager

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 WORKER_NICENESS = 5
+CAMERAS_SWITCH_SECONDS = 0.005  # Python's own. Each of the dozens of threads that wait for the GIL wakes this often.
 _COORDINATOR = -1  # in place of an engine's index
 
 
@@ -204,6 +206,8 @@ class ServerProcesses:
     def _be_engine(self, index: int) -> NoReturn:
         # The signals stay blocked: sent to the whole group, they must not end it before the others are done.
         self._close_listeners()
+        if index in self._for_cameras:
+            sys.setswitchinterval(CAMERAS_SWITCH_SECONDS)
         restarted = index in self._has_served or index in self._for_cameras
         self._be_service(index, EngineService(self._shared, index, self._models, restarted), "engine")
 

@@ -9,7 +9,9 @@ WORKERS_PER_ENGINE = 4  # fewer cannot keep one engine busy
 RAM_PER_ENGINE = 4 * 10**9  # CUDA's libraries, pinned buffers, and those workers with their requests
 MOST_ENGINES = 4
 MOST_WORKERS = 16  # for each device
-CAMERAS_PER_ENGINE = 24  # what one process keeps up with at 30 frames a second, on a slow core
+# What one process keeps up with at 30 frames a second, on a slow core.
+CAMERAS_PER_ENGINE = 24
+TRACKED_CAMERAS_PER_ENGINE = 16
 CAMERAS_BESIDE_REQUESTS = 8  # in an engine that answers requests too
 MOST_CAMERA_ENGINES = 16  # on each device
 CAMERA_ENGINE_BYTES = 1 << 30  # of a card, besides the weights: a context, staging buffers and a workspace

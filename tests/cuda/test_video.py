@@ -15,6 +15,7 @@ from itertools import islice, product
 import av
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
 
 import darkserve
@@ -39,6 +40,7 @@ from tests.cuda.mock import nvdec
 from tests.graph.cases import Net
 from tests.media.test_video_files import with_header, write
 from tests.networks import scene
+from tests.site.running import toml_of
 
 WIDTH, HEIGHT, SIDE = 208, 152, 96  # above every card's least size, and not whole blocks
 GROUND = np.asarray(
@@ -433,6 +435,27 @@ def test_cameras_of_both_kinds_run_together(model, tmp_path):
         assert found == {first: ["red"], second: ["red"]}
         with closing(model.stream(first, second, decode="gpu")) as frames:
             assert {frame.source for frame in islice(frames, 10)} == {first}
+
+
+@mock_only
+def test_the_servers_frames_stay_on_the_card_until_somebody_looks(card, detector_cfg, tmp_path):
+    with sending(write_clip(tmp_path / "a.ts", [CELLS[1]] * 30, g="3")) as url:
+        (tmp_path / "site.toml").write_text(toml_of({"gate": url, "yard": {"url": url, "decode": "cpu"}}))
+        app = darkserve.create_app(
+            detector_cfg, device="cuda", max_batch=2, cameras=tmp_path / "site.toml", api_key="a"
+        )
+        with TestClient(app, headers={"Authorization": "Bearer a"}) as client:
+
+            def states():
+                return [(row["decoder"], row["frames"]) for row in client.get("/streams").json().get("streams", [])]
+
+            wait_for(lambda: [(decoder, frames > 2) for decoder, frames in states()] == [("gpu", True), ("cpu", True)])
+            downloads = card.downloads
+            frames = states()[0][1]
+            wait_for(lambda: states()[0][1] > frames + 3)
+            assert card.downloads == downloads
+            assert client.get("/streams/gate.jpg").status_code == 200
+            assert card.downloads == downloads + 1
 
 
 def test_the_command_draws_and_crops_frames_from_the_gpu(card, detector_cfg, tmp_path):

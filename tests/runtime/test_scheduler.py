@@ -119,3 +119,17 @@ def test_a_model_on_its_way_holds_up_no_other_and_leaves_no_lease(runner):
 
 def test_pythons_keywords_are_the_schemas():
     assert list(get_type_hints(darkserve.model._Options)) == list(DetectOptions.describe())
+
+
+@pytest.mark.parametrize("flood_is_live", [False, True])
+def test_cameras_and_requests_take_turns_however_many_of_either_wait(detector_cfg, flood_is_live):
+    scheduler = Scheduler(Models(open_runner(detector_cfg, device="reference")), lambda: None)
+    scheduler.submit([Request(scene(), PLAIN, live=flood_is_live) for _ in range(40)])
+    turns = []
+    for _ in range(3):
+        scheduler.submit([Request(scene(), PLAIN, live=not flood_is_live)])
+        for _ in range(2):
+            batch = scheduler.next_batch()
+            batch.run(lambda: False)
+            turns.append([request.live == flood_is_live for request in scheduler.finish(batch)])
+    assert turns == [[True] * 4, [False]] * 3

@@ -2,8 +2,8 @@
 
 An image gives its cue in its first pixel. The engine writes what it does to $TMPDIR/journal.
 RIG_BATCH, RIG_WARM_BATCH and RIG_MODELS say how much its memory holds, and RIG_CONCURRENCY how many batches it runs at
-once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone; a camera with a fault is then
-down at once.
+once. RIG_PATIENCE is the seconds after which an engine is hung and a missing folder is gone. With it, a
+camera with a fault is down at once.
 RIG_MOST_ENGINES is how many the host has room for, and RIG_BROKEN_ENGINE the rank of one that cannot start.
 RIG_CAMERAS is how many cameras an engine takes on a GPU, where there may be two for cameras alone.
 While $TMPDIR/mute exists, it is killed in place of each reply.
@@ -153,7 +153,7 @@ def main():
     capacity.SMALL_NETWORK_SECONDS = 60
     coordinator.POLL_SECONDS = 0.01
     if "RIG_CAMERAS" in os.environ:
-        plan.CAMERAS_BESIDE_REQUESTS = plan.CAMERAS_PER_ENGINE = int(os.environ["RIG_CAMERAS"])
+        plan.CAMERAS_BESIDE_REQUESTS = plan.TRACKED_CAMERAS_PER_ENGINE = int(os.environ["RIG_CAMERAS"])
         state.most_camera_engines = lambda devices: 2
     if "RIG_PATIENCE" in os.environ:
         outages.DOWN_SECONDS = 0

@@ -12,10 +12,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import darkserve
+from darkserve.serve.engine import served_camera
 from tests import networks
 from tests.cameras.streams import http_server, mjpeg_camera
 from tests.networks import encoded, scene
-from tests.serve.rigged import image_that
 from tests.serve.running import alive, labels, refusal, until
 from tests.site.running import Site, seen, toml_of
 from tests.view.rig import next_jpeg, open_stream, opened
@@ -172,22 +172,19 @@ def test_a_camera_that_is_down_has_no_picture(site, rtsp):
     assert (refusal(reply), "Its last frame came" in reply.text) == ((503, "not_ready"), True)
 
 
-def test_a_full_queue_of_requests_does_not_starve_a_camera(site):
-    """One batch is let through at a time, and the camera's frame is not the last of them."""
-    with site.stalled() as stalled:
-        sent = site.journal.count("sent")
-        gate = site.folder / "stalls apart"
-        gate.touch()
-        waiting = [site.detect_soon(image_that("stalls apart"))]
-        site.wait_until_queued(sent + 1)
-    try:
-        assert [labels(each.result()) for each in stalled] == [["red"]] * 2
-        with site.events() as events:
-            assert len(list(islice(events, 3))) == 3
-        assert not waiting[0].done()
-    finally:
-        gate.unlink()
-    assert labels(waiting[0].result()) == ["red"]
+def test_a_camera_whose_frames_stop_running_is_not_live(tmp_path, detector_cfg, rtsp, monkeypatch):
+    monkeypatch.setattr(served_camera, "STUCK_SECONDS", 0)
+    disk = threading.Event()
+    monkeypatch.setattr(served_camera.Recorder, "write", lambda *_: disk.wait())
+    (tmp_path / "site.toml").write_text(toml_of({"gate": {"url": rtsp("red"), "record": "out", "fps": 5}}))
+    app = darkserve.create_app(detector_cfg, device="reference", cameras=tmp_path / "site.toml")
+    with TestClient(app, base_url="http://localhost") as client:
+        until(lambda: "its frames have stopped running" in client.get("/streams").text)
+        assert refusal(client.get("/streams/gate.jpg")) == (503, "not_ready")
+        disk.set()
+        until(lambda: client.get("/streams/gate.jpg").is_success)
+        client._transport.client = ("192.0.2.1", 1)  # as if the program around it listened on the network
+        assert refusal(client.get("/streams")) == (403, "forbidden")
 
 
 def test_new_weights_reach_a_camera_and_its_objects_keep_their_ids(site, models):
@@ -232,8 +229,12 @@ def test_memory_is_flat_over_200_changes_of_the_file(site, rtsp):
 
 def test_engines_and_the_coordinator_restart_while_the_others_run_on(tmp_path, detector_cfg, rtsp):
     cameras = {name: {"url": rtsp("red"), "decode": "cpu", "zones": EVERYWHERE} for name in ("gate", "yard")}
-    with Site(tmp_path, cameras, detector_cfg, env=ON_A_CARD) as site, site.events() as events:
+    with Site(tmp_path, cameras, detector_cfg, "--watch", env=ON_A_CARD) as site, site.events() as events:
         site.wait_until_live("gate", "yard")
+        assert (len(site.engines), site.journal.count("warmed 32")) == (3, 1)
+        version = site.next_event("yard")["model_version"]
+        networks.write_detector(detector_cfg.parent, gain=7)
+        site.next_event("yard", lambda event: event["model_version"] != version)
         for number in signal.SIGKILL, signal.SIGSTOP:
             gate_engine = site.engines[1 if number == signal.SIGKILL else -1]
             count = len(site.engines)
@@ -307,3 +308,12 @@ def test_create_app_runs_cameras_behind_its_key(tmp_path, detector_cfg, rtsp):
         assert client.get("/live").status_code == 200
         until(lambda: client.get("/streams/gate.jpg", headers={"Authorization": "Bearer key"}).is_success)
     until(lambda: not {"camera", "cameras"} & {thread.name for thread in threading.enumerate()})
+
+
+def test_create_app_frees_its_threads_if_the_models_refuse_the_file(tmp_path, detector_cfg):
+    (tmp_path / "site.toml").write_text(toml_of({"gate": {"url": "rtsp://127.0.0.1:1/", "classes": "dog"}}))
+    app = darkserve.create_app(detector_cfg, device="reference", cameras=tmp_path / "site.toml")
+    before = set(threading.enumerate())
+    with pytest.raises(darkserve.OptionError, match="line 3: "), TestClient(app):
+        pass
+    until(lambda: set(threading.enumerate()) <= before)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from darkserve.serve.sizing import CAMERAS_BESIDE_REQUESTS, CAMERAS_PER_ENGINE
+from darkserve.serve.sizing import CAMERAS_BESIDE_REQUESTS, TRACKED_CAMERAS_PER_ENGINE
 from darkserve.streams.alerts import AlertSettings
 from darkserve.streams.cameras_file import CameraConfig
 
@@ -50,4 +50,4 @@ def _engines_for(total: int, loads: Counter[int], shared: Sequence[int], dedicat
     if not dedicated or total <= CAMERAS_BESIDE_REQUESTS * len(shared):
         return shared
     rest = total - sum(loads[engine] for engine in shared)
-    return dedicated[: max(1, math.ceil(rest / CAMERAS_PER_ENGINE))]
+    return dedicated[: max(1, math.ceil(rest / TRACKED_CAMERAS_PER_ENGINE))]

@@ -22,7 +22,7 @@ from darkserve.system.wakeup import Wakeup
 log = logging.getLogger(__name__)
 
 REPORT_SECONDS = 0.2
-GATHER_SECONDS = 0.005  # the lines of one batch go in one message
+GATHER_SECONDS = 0.01  # the lines of one batch go in one message
 STOP_SECONDS = 5
 SNAPSHOT_WIDTH = 1280
 MOST_WAITING_ALERTS = 10_000  # frames that gave some, while the coordinator is away
@@ -144,6 +144,8 @@ class CameraHost:
         jpeg = await snapshot.jpeg(SNAPSHOT_WIDTH) if snapshot else None
         while not self._link.can_send:
             await asyncio.sleep(REPORT_SECONDS)
+        if len(self._alerts) == 1:
+            self._report()  # so that the counts are never behind the alerts for long
         self._link.send(Alerts(alerts, jpeg))
         self._alerts.popleft()
 

@@ -38,6 +38,8 @@ if TYPE_CHECKING:  # they need PyAV
 
 log = logging.getLogger(__name__)
 
+STUCK_SECONDS = 45  # with no frame, as when its recording waits for a disk. A silent camera is noticed sooner.
+
 
 @dataclass
 class CameraContext:
@@ -96,8 +98,10 @@ class ServedCamera:
 
     def state(self) -> StreamState:
         state = self.feed.state(self._status)._replace(model=self.config.model, counts=self._zones.counts())
-        if state.state == "live" and (self._fault or not self.feed.newest):  # its frames come, but none has run
-            state = state._replace(state="connecting", fps=0.0, error=self._fault)
+        is_stuck = (state.age or 0) > STUCK_SECONDS + 1 / (self.config.fps or 1)
+        if state.state == "live" and (self._fault or is_stuck or not self.feed.newest):  # frames come, but do not run
+            error = self._fault or ("its frames have stopped running" if is_stuck else None)
+            state = state._replace(state="connecting", fps=0.0, error=error)
         return state._replace(last_frame_at=state.last_frame_at or self._earlier.last_frame_at)
 
     def _follow(self) -> None:

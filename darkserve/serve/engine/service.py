@@ -61,9 +61,9 @@ class EngineService:
         if failure:
             raise failure
 
-    def stop(self, failure: Exception | None = None) -> None:
-        """Makes `run` end its threads, free its models and return, or else raise `failure`."""
-        self._endings.put(failure)
+    def stop(self) -> None:
+        """Makes `run` end its threads, free its models and return."""
+        self._endings.put(None)
 
     def _beat_until_end(self) -> BaseException | None:
         heartbeat = self._slot.heartbeat

@@ -221,8 +221,7 @@ class Store:
         runner = self._evicting(lambda: on_host.open(self._device))
         engine = runner.engine
         try:
-            with self._heartbeat.loading():
-                runner.warm(self._settings.max_batch, self._evict_one)
+            self._warm(runner)
             if budget and engine.weight_bytes + engine.workspace_bytes > budget:
                 raise ModelError(
                     f"{name} cannot fit: it needs {human(engine.weight_bytes)} for weights and "
@@ -238,6 +237,20 @@ class Store:
             self._make_room(0)  # the shared workspace may have grown for it
             raise
         return Loaded(runner, leases=1, available=True, weight_bytes=engine.weight_bytes)
+
+    def _warm(self, runner: Runner) -> None:
+        """An engine of cameras warms only a reload, which must not pause them.
+
+        At a first load, the first engine has filled the kernels' cache, and warming would pin 100 MB for no upload.
+        """
+        if self._slot.cameras_only and runner.name not in self._loaded:
+            runner.max_batch = self._settings.max_batch or runner.max_batch
+            return
+        size = self._settings.max_batch
+        if self._settings.cameras and runner.engine.gpu_index is None:  # frames would wait seconds for a full batch
+            size = size or runner.engine.best_batch
+        with self._heartbeat.loading():
+            runner.warm(size, self._evict_one)
 
     def _swap_in(self, model: Loaded) -> None:
         name = model.runner.name

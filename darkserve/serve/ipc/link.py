@@ -43,17 +43,19 @@ class Link(asyncio.Protocol):
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, connection: socket.socket, greeting: object = None) -> None:
-        """Until the other end has gone. Any `greeting` is the first message."""
+        """Until the other end has gone. Any `greeting` is the first message. It raises what `on_message` does."""
         loop = asyncio.get_running_loop()
         self._unpacker = Unpacker()
-        self._lost = asyncio.Event()
+        self._lost: asyncio.Future[Exception | None] = loop.create_future()
         transport, _ = await loop.create_connection(lambda: self, sock=connection)
         try:
             if greeting is not None:
                 self.send(greeting)
-            await self._lost.wait()
+            cause = await asyncio.shield(self._lost)
         finally:
             transport.abort()
+        if cause and not isinstance(cause, ConnectionError):
+            raise cause
 
     @property
     def can_send(self) -> bool:
@@ -101,7 +103,7 @@ class Link(asyncio.Protocol):
             self._settle(number, self._restarting())
         for task in self._tasks:
             task.cancel()
-        self._lost.set()
+        self._lost.set_result(exc)
 
     def _restarting(self) -> NotReadyError:
         return NotReadyError(f"{self._peer} is starting or restarting")

@@ -7,11 +7,15 @@ from pathlib import Path
 from darkserve.engines.choose import free_gpu_bytes
 from darkserve.media.inputs import STDIN, Inputs, is_video
 from darkserve.runtime.runner import Runner
-from darkserve.serve.sizing import CAMERAS_PER_ENGINE, CORES_PER_ENGINE, camera_engines_that_fit
+from darkserve.serve.sizing import (
+    CAMERAS_PER_ENGINE,
+    CORES_PER_ENGINE,
+    TRACKED_CAMERAS_PER_ENGINE,
+    camera_engines_that_fit,
+)
 from darkserve.streams.video_files import MOST_VIDEOS
 from darkserve.system.resources import usable_cores
 
-TRACKED_CAMERAS_PER_ENGINE = 16  # each frame also goes to the parent
 VIDEOS_PER_ENGINE = 4
 LEAST_VIDEO_BYTES = 64 << 20  # for each process. Less is done before it has started.
 
