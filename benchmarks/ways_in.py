@@ -224,8 +224,9 @@ def commands(rig):
         runs = ([*DARKSERVE, name, folder, "--json", *rig.flags, "-m", *model] for folder in folders)
         show(f"`darkserve {name}` on a folder, images a second", [1000 / ms for ms in map(_ms_per_line, runs, counts)])
     scoring = [*DARKSERVE, "eval", "codes", *rig.flags]  # seeded weights would give every box a score that counts
-    start = min(_wall_ms([*scoring, _folder(rig, rig.jpegs[0], 1)]) for _ in range(2))  # the first may compile
     counts = [max(20, count // 3) for count in counts]
+    _wall_ms([*scoring, _folder(rig, rig.jpegs[2], counts[2])])  # it compiles the kernels, also of the smaller batches
+    start = _wall_ms([*scoring, _folder(rig, rig.jpegs[0], 1)])
     times = [_wall_ms([*scoring, _folder(rig, *pair)]) - start for pair in zip(rig.jpegs, counts, strict=True)]
     show(
         "`darkserve eval` with the built-in model, images a second",

@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.gpu_decoding import GpuDecoding
 
 _SAMPLED_FILES = 8  # that tell whether the GPU will decode the images
+_QUICKLY_READ_PIXELS = 3_000_000  # a larger JPEG takes longer to read than its Python does
 _LONG_RUN = 512  # images. Fewer do not repay timing the network.
 _VIDEO_CHUNKS = 6  # under way, for all the videos together
 
@@ -81,8 +82,8 @@ class Pipeline(Generic[R, T]):
 
     def prepare(self, inputs: Inputs, processes: int = 1) -> None:
         """Before `video` and `cameras`. `processes` is the number that decode on the GPU."""
-        gpu_decodes = self._on_gpu and self._gpu_decodes(inputs.files)
-        self.threads = self.threads or self._thread_count(gpu_decodes)
+        gpu_pixels = self._choose_decoder(inputs.files) if self._on_gpu else 0
+        self.threads = self.threads or self._thread_count(gpu_pixels)
         self.statuses = self.statuses or statuses_of(inputs)
         gpu_index = self.runner.engine.gpu_index
         if self.statuses and gpu_index is not None and self.decode != "cpu":
@@ -147,21 +148,21 @@ class Pipeline(Generic[R, T]):
         inference = Inference(self._model, RequestBuilder(self.runner, options), interval)
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 
-    def _thread_count(self, gpu_decodes: bool) -> int:
-        if gpu_decodes:
+    def _thread_count(self, gpu_pixels: int) -> int:
+        if 0 < gpu_pixels <= _QUICKLY_READ_PIXELS:
             return 2  # one reads files while the other waits for the card. More only pass the GIL around.
-        if not self._on_gpu:
+        if gpu_pixels or not self._on_gpu:
             return 4
         return min(48, 2 + usable_cores() * 3 // 2)  # spare threads decode while others wait for the engine
 
-    def _gpu_decodes(self, files: Sequence[str]) -> bool:
-        """Whether it takes a sample of the image files. If the cores should take them instead, this arranges that."""
+    def _choose_decoder(self, files: Sequence[str]) -> int:
+        """From a sample of the image files. Gives the pixels of its largest if the GPU will decode them, or else 0."""
         sample = [self._image_builder.left_to_gpu(name) for name in files[:: len(files) // _SAMPLED_FILES + 1]]
         sizes = [math.prod(request.pixels.shape[:2]) for request in sample if request]
         if not sample or len(sizes) < len(sample):
-            return False
+            return 0
         with suppress(DeviceMemoryError):  # a full batch does not fit, and the scheduler will halve it
             if len(files) >= _LONG_RUN and max(sizes) <= host_jpeg_pixels(self.runner):
                 self._image_builder = RequestBuilder(self.runner, self.options, on_host=True)
-                return False
-        return True
+                return 0
+        return max(sizes)
