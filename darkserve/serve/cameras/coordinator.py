@@ -111,7 +111,8 @@ class Coordinator:
                         worker.send(message)
             case Report(states):
                 self._registry.take_report(engine, states)
-            case Alerts(alerts, jpeg):
+            case Alerts(alerts, jpeg, state):
+                self._registry.take_report(engine, {alerts[0].camera: state} if state else {})
                 self._alerts.publish(alerts, jpeg)
             case Hello():
                 engine.send(Listening(bool(self._listeners)))

@@ -144,9 +144,8 @@ class CameraHost:
         jpeg = await snapshot.jpeg(SNAPSHOT_WIDTH) if snapshot else None
         while not self._link.can_send:
             await asyncio.sleep(REPORT_SECONDS)
-        if len(self._alerts) == 1:
-            self._report()  # so that the counts are never behind the alerts for long
-        self._link.send(Alerts(alerts, jpeg))
+        camera = self._cameras.get(alerts[0].camera)
+        self._link.send(Alerts(alerts, jpeg, camera.state() if camera else None))
         self._alerts.popleft()
 
     def _listen(self, anybody: bool) -> None:

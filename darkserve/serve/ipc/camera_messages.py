@@ -45,6 +45,7 @@ class Alerts(NamedTuple):
 
     alerts: list[Alert]
     jpeg: bytes | None
+    state: StreamState | None  # of their camera, so that its counts are never behind its alerts
 
 
 class Listening(NamedTuple):
