@@ -24,7 +24,7 @@ _PARAMETER_SETS = (7, 8)
 
 def _payloads(unit: bytes) -> list[bytes]:
     """Of the RTP packets for one NAL unit."""
-    if len(unit) <= _PAYLOAD_BYTES:
+    if len(unit) <= _PAYLOAD_BYTES + 1:  # a fragmented unit loses its first byte, and must have two pieces
         return [unit]
     pieces = [unit[start : start + _PAYLOAD_BYTES] for start in range(1, len(unit), _PAYLOAD_BYTES)]
     marks = [0x80, *[0] * (len(pieces) - 2), 0x40]

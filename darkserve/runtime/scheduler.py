@@ -133,7 +133,7 @@ class Scheduler:
             if request.outcome is None and request not in batch.went_on:
                 self._queues[_key_of(request)].move_to_end(request, last=False)
         if not self._queues:
-            self._last_turn.clear()  # its keys would keep a program's second models alive
+            self._forget_second_models()
         if batch.lease:
             batch.lease.release()
         return [request for request in batch.requests if request.outcome is not None]
@@ -150,6 +150,11 @@ class Scheduler:
         queue = self._queues[key]
         queue.due = min(queue.due, due)
         return queue
+
+    def _forget_second_models(self) -> None:
+        """A program's are keys themselves, which would keep them alive. Named models keep their turns."""
+        for key in [key for key in self._last_turn if not isinstance(key[0], str)]:
+            del self._last_turn[key]
 
     def _release_unwanted(self) -> None:
         """Releases the models that have arrived after all their requests were cancelled."""

@@ -231,7 +231,7 @@ def test_engines_and_the_coordinator_restart_while_the_others_run_on(tmp_path, d
     cameras = {name: {"url": rtsp("red"), "decode": "cpu", "zones": EVERYWHERE} for name in ("gate", "yard")}
     with Site(tmp_path, cameras, detector_cfg, "--watch", env=ON_A_CARD) as site, site.events() as events:
         site.wait_until_live("gate", "yard")
-        assert (len(site.engines), site.journal.count("warmed 32")) == (3, 1)
+        assert (len(site.engines), site.journal.count("warmed 32")) == (3, 3)
         version = site.next_event("yard")["model_version"]
         networks.write_detector(detector_cfg.parent, gain=7)
         site.next_event("yard", lambda event: event["model_version"] != version)

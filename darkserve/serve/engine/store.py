@@ -239,13 +239,6 @@ class Store:
         return Loaded(runner, leases=1, available=True, weight_bytes=engine.weight_bytes)
 
     def _warm(self, runner: Runner) -> None:
-        """An engine of cameras warms only a reload, which must not pause them.
-
-        At a first load, the first engine has filled the kernels' cache, and warming would pin 100 MB for no upload.
-        """
-        if self._slot.cameras_only and runner.name not in self._loaded:
-            runner.max_batch = self._settings.max_batch or runner.max_batch
-            return
         size = self._settings.max_batch
         if self._settings.cameras and runner.engine.gpu_index is None:  # frames would wait seconds for a full batch
             size = size or runner.engine.best_batch
