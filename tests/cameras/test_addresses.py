@@ -98,6 +98,7 @@ def test_cameras_that_would_look_alike_are_numbered(model):
         ["serve", SECRET.removeprefix("rtsp://")],
         [SECRET.removeprefix("rtsp://")],
         ["detect", SECRET.removeprefix("rtsp:"), "gate.local:554/hunter22"],
+        ["detect", "10.0.0.5/hunter22/live", "gate.local/hunter22", "//cams.example.com/live/hunter22"],
     ],
     ids=lambda arguments: " ".join(arguments)[:16],
 )
@@ -112,6 +113,13 @@ def test_an_address_in_the_wrong_place_is_refused_without_its_secrets(arguments)
 )
 def test_text_that_holds_no_login_is_left_alone(text):
     assert str(library.ImageError(text)) == text
+
+
+def test_a_missing_file_is_named_if_its_folder_is_named_after_a_camera(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "10.0.0.5").mkdir()
+    names = ["10.0.0.5/absent.jpg", "my.photos/absent.jpg"]
+    assert find_inputs(names).problems == [f"{name}: no such file or folder" for name in names]
 
 
 def test_no_traceback_shows_a_secret(model):

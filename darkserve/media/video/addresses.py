@@ -21,6 +21,9 @@ _ADDRESS_SIGNS = re.compile(
     | [?&]\w+=  # a query""",
     re.IGNORECASE | re.VERBOSE,
 )
+_HOST_WITH_NO_PORT = re.compile(
+    r"(?://)?(\d+(?:\.\d+){3}|localhost|[\w.-]+\.(?:local|lan|home|arpa|internal|com|net|org|io))/", re.IGNORECASE
+)
 _LONGEST_STEM = 60
 
 
@@ -36,7 +39,10 @@ def scheme_of(address: str) -> str:
 
 def looks_like_address(text: str) -> bool:
     """Also one that is mistyped, such as `rtsp:/cam` or `me:secret@cam`."""
-    return bool(_ADDRESS_SIGNS.search(text))
+    if _ADDRESS_SIGNS.search(text):
+        return True
+    host = _HOST_WITH_NO_PORT.match(text)
+    return host is not None and not os.path.isdir(host[1])  # noqa: PTH112 (people name folders after cameras)
 
 
 def webcam_device(argument: str) -> str | None:
