@@ -40,3 +40,9 @@ class DeviceError(DarkserveError):
 
 class DeviceMemoryError(DeviceError):
     """The device has too little free memory. It is still usable."""
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return error

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from darkserve.errors import ModelError
+from darkserve.errors import ModelError, root_cause
 from darkserve.system.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def pull(name: str) -> Path:
         _download(entry, path)
     except OSError as error:  # the errors of requests are among these
         raise ModelError(
-            f"cannot download {name}: {_root_cause(error)}\nFetch {entry.url} some other way, and save it as {path}"
+            f"cannot download {name}: {root_cause(error)}\nFetch {entry.url} some other way, and save it as {path}"
         ) from error
     return path
 
@@ -105,9 +105,3 @@ def _download(entry: Entry, path: Path) -> None:
     log.info("Downloading %s", entry.url)
     # Pooch downloads to a temporary file, which it renames on success and deletes on any failure.
     pooch.core.stream_download(entry.url, path, known_hash=None, downloader=fetch_and_check)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return error

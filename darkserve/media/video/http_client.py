@@ -15,7 +15,7 @@ import urllib3
 from requests.adapters import HTTPAdapter
 from requests.auth import AuthBase, HTTPBasicAuth, HTTPDigestAuth
 
-from darkserve.errors import ImageError
+from darkserve.errors import ImageError, root_cause
 from darkserve.media.video import tls
 from darkserve.media.video.faults import wrong_login
 from darkserve.media.video.settings import ConnectionSettings
@@ -116,15 +116,9 @@ class _TlsAdapter(HTTPAdapter):
         return host, {**pool, "ssl_context": self._context}
 
 
-def first_cause(error: BaseException) -> BaseException:
-    while cause := (error.__cause__ or error.__context__):
-        error = cause
-    return error
-
-
 def network_fault(error: BaseException) -> ImageError:
     """The first cause of one of NETWORK_ERRORS. The texts of the later ones hold the address's path."""
-    error = first_cause(error)
+    error = root_cause(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return tls.untrusted(error)
     if isinstance(error, ssl.SSLError):

@@ -8,8 +8,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import requests
 from requests.auth import HTTPBasicAuth
 
+from darkserve.errors import root_cause
 from darkserve.media.video import tls
-from darkserve.media.video.http_client import NETWORK_ERRORS, first_cause, mute_request_log, network_fault
+from darkserve.media.video.http_client import NETWORK_ERRORS, mute_request_log, network_fault
 from darkserve.media.video.settings import ConnectionSettings
 from darkserve.streams.alerts import delivery
 from darkserve.streams.alerts.delivery import Message, RejectedError, UnreachableError, certificate_fault
@@ -58,7 +59,7 @@ class Webhook:
                 allow_redirects=False,
             )
         except NETWORK_ERRORS as error:
-            raise certificate_fault(first_cause(error)) or UnreachableError(str(network_fault(error))) from None
+            raise certificate_fault(root_cause(error)) or UnreachableError(str(network_fault(error))) from None
         with reply, suppress(*NETWORK_ERRORS):
             if "Content-Length" in reply.headers:  # else it may never end
                 reply.raw.read(_MOST_READ)
