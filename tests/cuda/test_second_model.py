@@ -12,7 +12,7 @@ from darkserve.errors import ImageError
 from darkserve.media.decode import decode
 from darkserve.streams import inference
 from tests import networks
-from tests.cuda import test_video
+from tests.cuda import video_rig
 from tests.media.test_video_files import write
 from tests.networks import encoded, scene
 from tests.two_stages import assert_as_by_hand, patchwork
@@ -20,7 +20,7 @@ from tests.two_stages import assert_as_by_hand, patchwork
 JPEG = encoded(patchwork(), "JPEG")
 
 
-card = test_video.card  # with a video decoder
+card = video_rig.card  # with a video decoder
 
 
 @pytest.fixture
