@@ -2,19 +2,20 @@
 
 Boxes over the user's threshold are matched with tracks, or start one. Boxes under it only keep tracks alive.
 
-This is plain Python over the few pairs that overlap. NumPy on all pairs lets go of the GIL dozens of times a frame,
-which costs more than the arithmetic once each camera has a thread.
+The overlaps come from one call to pycocotools, and the rest is plain Python over the few pairs that overlap enough.
+NumPy would let go of the GIL dozens of times a frame, which costs more than the arithmetic once each camera has a thread.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from operator import itemgetter
 from typing import Final
 
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from darkserve.options import DetectOptions
 from darkserve.results import Detections
@@ -199,29 +200,18 @@ class Tracker:
         return ids
 
 
-class _BoxIndex:
-    """Finds the boxes that overlap another, without trying them all."""
+def _rectangles(boxes: Sequence[_Corners]) -> np.ndarray:
+    """As COCO has them: the left, the top, the width and the height."""
+    rectangles = np.fromiter(chain.from_iterable(boxes), float, 4 * len(boxes)).reshape(-1, 4)
+    rectangles[:, 2:] -= rectangles[:, :2]
+    return rectangles
 
-    def __init__(self, boxes: Iterable[_Box]) -> None:
-        self._by_left = sorted(box for box in boxes if box[0] < box[2] and box[1] < box[3])
-        self._lefts = [box[0] for box in self._by_left]
-        self._widest = max([box[2] - box[0] for box in self._by_left], default=0)
 
-    def overlapping(self, corners: _Corners) -> list[tuple[float, _Box]]:
-        """Each with its IoU."""
-        x1, y1, x2, y2 = corners
-        if not (x1 < x2 and y1 < y2):
-            return []
-        area = (x2 - x1) * (y2 - y1)
-        found = []
-        for box in self._by_left[bisect_left(self._lefts, x1 - self._widest) : bisect_left(self._lefts, x2)]:
-            left, top, right, bottom, _, _, _ = box
-            if bottom <= y1 or y2 <= top or right <= x1:
-                continue
-            width = (right if right < x2 else x2) - (left if left > x1 else x1)  # calls of min and max are slow
-            common = width * ((bottom if bottom < y2 else y2) - (top if top > y1 else y1))
-            found.append((common / ((right - left) * (bottom - top) + area - common), box))
-        return found
+def _overlaps(rows: np.ndarray, columns: np.ndarray, least: float | np.ndarray) -> Iterable[tuple[int, int, float]]:
+    """The places of two rectangles, and their IoU, for each pair that has at least `least`."""
+    ious = coco_mask.iou(rows, columns, [False] * len(columns))
+    row_places, column_places = (ious >= least).nonzero()
+    return zip(row_places.tolist(), column_places.tolist(), ious[row_places, column_places].tolist(), strict=True)
 
 
 def _boxes_of(found: Detections) -> list[_Box]:
@@ -239,30 +229,28 @@ def _without_second_labels(boxes: list[_Box]) -> list[_Box]:
     """Of a car that is also a truck, only the better box stays. `boxes` are best first."""
     if len({box[_CLASS] for box in boxes}) < 2:
         return boxes
-    index = _BoxIndex(boxes)
+    rectangles = _rectangles([box[:4] for box in boxes])
     dropped: set[int] = set()
-    for box in boxes:
-        if box[_ROW] in dropped:
-            continue
-        for iou, other in index.overlapping(box[:4]):
-            if iou >= _SAME_OBJECT_IOU and other[_ROW] > box[_ROW] and other[_CLASS] != box[_CLASS]:
-                dropped.add(other[_ROW])
-    return [box for box in boxes if box[_ROW] not in dropped]
+    for better, worse, _ in _overlaps(rectangles, rectangles, _SAME_OBJECT_IOU):
+        if better < worse and better not in dropped and boxes[better][_CLASS] != boxes[worse][_CLASS]:
+            dropped.add(worse)
+    return [box for place, box in enumerate(boxes) if place not in dropped]
 
 
 def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], low: bool) -> dict[int, int]:
     """Corrects the tracks that find a box, and gives their ids by the boxes' rows."""
     if not tracks or not boxes:
         return {}
-    index = _BoxIndex(boxes)
+    predicted = _rectangles([track.corners for track in tracks])
+    least = [_LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU for track in tracks]
     pairs: list[_Pair] = []
-    for number, track in enumerate(tracks):
-        least = _LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU
-        for iou, box in index.overlapping(track.corners):
-            same_class = box[_CLASS] == track.class_id
-            if iou >= (least if same_class else _SAME_OBJECT_IOU):
-                cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
-                pairs.append((track.scores_unlike(box), not track.confirmed, cost, number, box))
+    for number, place, iou in _overlaps(predicted, _rectangles([box[:4] for box in boxes]), np.array(least)[:, None]):
+        track = tracks[number]
+        box = boxes[place]
+        same_class = box[_CLASS] == track.class_id
+        if same_class or iou >= _SAME_OBJECT_IOU:
+            cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
+            pairs.append((track.scores_unlike(box), not track.confirmed, cost, number, box))
     return _assign(tracks, pairs, _Track.correct)
 
 
