@@ -3,7 +3,7 @@
 Boxes over the user's threshold are matched with tracks, or start one. Boxes under it only keep tracks alive.
 
 The overlaps come from one call to pycocotools, and the rest is plain Python over the few pairs that overlap enough.
-NumPy would let go of the GIL dozens of times a frame, which costs more than the arithmetic once each camera has a thread.
+NumPy would let go of the GIL dozens of times a frame, which costs more than its arithmetic saves among many threads.
 """
 
 import math
