@@ -5,6 +5,8 @@ offers an upgrade, and lets a client finish sending a body that has been refused
 """
 
 import asyncio
+import math
+import weakref
 from collections import deque
 from collections.abc import Sized
 from contextlib import suppress
@@ -27,7 +29,7 @@ class Connections:
 
     def __init__(self, upload_timeout: float) -> None:
         self.upload_timeout = upload_timeout
-        self.idle: dict[Connection, None] = {}  # those that wait for no reply, the longest idle first
+        self.idle: dict[Connection, float] = {}  # when each that waits for no reply is closed; the longest idle first
         self.read_buffer = memoryview(bytearray(READ_BYTES))
 
 
@@ -43,20 +45,33 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class _Lingering:
-    """The transport as the last request on it sees it: the reply ends only the writing, if the body is still coming.
+class _ReplyTransport:
+    """The transport as one request sees it."""
 
-    Closing then would reset the connection, and a client that is busy sending would never read its refusal.
-    """
+    __slots__ = ("_cycle", "_head", "_transport", "is_closing")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
+        self._cycle = weakref.proxy(cycle)  # or each request's memory would wait for the collector
         self._transport = cycle.transport
+        self._head: bytes | None = None  # empty once it is sent
+        self.is_closing = cycle.transport.is_closing
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+    def write(self, data: bytes) -> None:
+        """The head of a reply of known length goes with its body. A second packet costs a fifth of a refusal."""
+        cycle = self._cycle
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif self._head is None and cycle.expected_content_length and cycle.scope["method"] != "HEAD":
+            self._head = data
+        else:
+            self._transport.write(data)
 
     def close(self) -> None:
+        """Ends only the writing, if the body is still coming.
+
+        Closing then would reset the connection, and a client that is busy sending would never read its refusal.
+        """
         if self._cycle.more_body and self._cycle.response_complete:
             with suppress(OSError):
                 return self._transport.write_eof()
@@ -74,6 +89,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0  # of reads that brought no part of a request to an end, so trailers count too
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._fault = ""  # why nothing more is parsed
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -83,7 +100,7 @@ class Connection(HttpToolsProtocol):
         descriptors = descriptor_limit()
         if self._idle and len(self.connections) > max(descriptors - SPARE_DESCRIPTORS, descriptors // 4) > 0:
             oldest = next(iter(self._idle))
-            oldest._unset_keepalive_if_required()
+            del self._idle[oldest]
             oldest.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -91,12 +108,14 @@ class Connection(HttpToolsProtocol):
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()  # uvicorn leaves it after a reset, and it keeps all of this until it is due
+        self._idle.pop(self, None)
+        if self._timer:
+            self._timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         if self._fault:
             return
-        self._unset_keepalive_if_required()
+        self._idle.pop(self, None)
         self._head_bytes += len(data)
         try:
             self._parse(data)
@@ -127,8 +146,7 @@ class Connection(HttpToolsProtocol):
             raise httptools.HttpParserError(f"More than {MAX_PIPELINED} requests wait on this connection")
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
-        if not self.cycle.keep_alive:
-            self.cycle.transport = _Lingering(self.cycle)  # type: ignore[assignment]
+        self.cycle.transport = _ReplyTransport(self.cycle)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -152,18 +170,15 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft().body = bytearray()  # a refused body is not kept while the connection idles
-        super().on_response_complete()
+        if self.transport.is_closing():
+            return
+        self.flow.resume_reading()
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
         if self._fault:
             self._report_fault()
-        elif self._inside_request:
-            self._unset_keepalive_if_required()
+        else:
             self._start_idle_timer()
-        elif self.timeout_keep_alive_task:
-            self._idle[self] = None
-
-    def _unset_keepalive_if_required(self) -> None:
-        self._idle.pop(self, None)
-        super()._unset_keepalive_if_required()
 
     def _parse(self, data: bytes | memoryview) -> None:
         """The parser skips the body of a request that offers an upgrade, so it gets that request again without."""
@@ -203,12 +218,29 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and self.cycle.response_complete and not self.cycle.keep_alive
 
     def _start_idle_timer(self) -> None:
-        """Closes the connection if nothing more comes. uvicorn starts this timer only as a reply ends."""
+        """Closes the connection if nothing more comes. uvicorn would set a new timer for each reply, and only then."""
         if self._unanswered or self.transport.is_closing():
             return
-        seconds: float = self.timeout_keep_alive
+        now = self.loop.time()
+        due = now + self.timeout_keep_alive
         if self._inside_request:
-            self._due = self._due or self.loop.time() + self._upload_timeout
-            seconds = min(seconds, self._due - self.loop.time())
-        self._idle[self] = None
-        self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
+            self._due = self._due or now + self._upload_timeout
+            due = min(due, self._due)
+        self._idle[self] = due
+        if due < self._timer_due:
+            self._set_timer(due)
+
+    def _set_timer(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_at(due, self._on_timer)
+        self._timer_due = due
+
+    def _on_timer(self) -> None:
+        due = self._idle.get(self)
+        if due is None:
+            self._timer_due = math.inf
+        elif due > self._timer_due:  # it has been used since
+            self._set_timer(due)
+        else:
+            self.transport.close()

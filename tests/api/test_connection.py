@@ -317,3 +317,48 @@ def test_connections_that_share_the_read_buffer_keep_their_own_bodies():
             assert await asyncio.gather(*(post(address, body) for body in bodies)) == bodies
 
     asyncio.run(visit())
+
+
+@pytest.mark.parametrize(("method", "length"), [(b"GET", []), (b"HEAD", [(b"content-length", b"2")])])
+def test_a_head_does_not_wait_for_a_body_of_unknown_length_or_for_none(method, length):
+    async def visit():
+        has_head = asyncio.Event()
+
+        async def app(scope, receive, send):
+            await send({"type": "http.response.start", "status": 200, "headers": length})
+            await has_head.wait()
+            await send({"type": "http.response.body", "body": b"ok"})
+
+        async with connected(app) as (reader, writer, _):
+            writer.write(GET.replace(b"GET", method))
+            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+            has_head.set()
+
+    asyncio.run(visit())
+
+
+def test_a_reply_of_known_length_may_come_in_pieces():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"6")]})
+        for piece in b"", b"ab", b"cd", b"ef":
+            await send({"type": "http.response.body", "body": piece, "more_body": piece != b"ef"})
+
+    async def visit():
+        async with connected(app) as (reader, writer, _):
+            writer.write(2 * GET)
+            replies = [await reader.readuntil(b"ef") for _ in range(2)]
+            assert replies == [b"HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\nabcdef"] * 2
+
+    asyncio.run(visit())
+
+
+def test_a_connection_in_use_outlasts_its_idle_time():
+    async def visit():
+        async with connected(Response("ok"), IDLE_SECONDS) as (reader, writer, _):
+            for _ in range(15):
+                writer.write(GET)
+                await reader.readuntil(b"\r\n\r\nok")
+                await asyncio.sleep(IDLE_SECONDS / 6)
+            assert await reader.read() == b""
+
+    asyncio.run(visit())
