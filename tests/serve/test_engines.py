@@ -2,6 +2,7 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from darkserve.serve.engine import capacity
 from darkserve.serve.ipc.messages import EngineStatus, ModelStatus, Unpacker, Version, pack
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.settings import Settings
+from darkserve.serve.worker.client import LATE_SECONDS
 from darkserve.serve.worker.engines import Engines
 from tests.networks import detector_arrays, write_weights
 from tests.serve.running import Server, labels, until
@@ -116,7 +118,26 @@ def test_answers_change_version_once_and_come_from_engines_that_have_it():
         client = engines.clients[rank]
         client._unpacker = Unpacker()
         client.data_received(pack(EngineStatus("cpu", True, "m", models=(model,))))
-        return engines.find(None)[1].id, engines.least_busy("m").slot.rank
+        return engines.find(None)[1].id, engines.choose("m").slot.rank
 
     assert [loads(rank, "old") for rank in range(3)] == [("old", 0)] * 3
     assert [loads(rank, "new") for rank in (0, 2, 1)] == [("old", 1), ("new", 0), ("new", 0)]
+
+
+@pytest.mark.parametrize(("worker", "own"), [(0, 0), (1, 1), (2, 0), (3, 1)])
+def test_under_load_a_worker_keeps_to_its_own_engine_until_that_is_late(worker, own):
+    shared = SharedState(Settings.parse({"engines": 2, "workers": 4, "request_memory": "1MB"}))
+    engines = Engines(shared, worker)
+    model = ModelStatus("m", 0, True, "ready", Version("1", "detect", (3, 8, 8), ("a",), "fp32", None))
+    clock = SimpleNamespace(time=lambda: 0.0)
+    for client in engines.clients:
+        client._loop = clock
+        client._unpacker = Unpacker()
+        client.data_received(pack(EngineStatus("cpu", True, "m", models=(model,))))
+    assert engines.choose("m").slot.rank == 0
+
+    engines.clients[own].pending = {number: SimpleNamespace(sent=0.0) for number in range(20)}
+    assert engines.choose("m").slot.rank == 1 - own
+    assert engines.choose("m", under_load=True).slot.rank == own
+    clock.time = lambda: 2 * LATE_SECONDS
+    assert engines.choose("m", under_load=True).slot.rank == 1 - own

@@ -147,8 +147,7 @@ def test_sigkill_of_the_parent_leaves_nothing_behind(detector_cfg):
 def test_two_devices_share_the_load_and_one_outlives_the_other(detector_cfg):
     with Server(detector_cfg, "--device", "cuda:0,1", workers=1, rigged=True) as server:
         assert server.get("/readyz").json()["device"] == "cuda:0,cuda:1"
-        with server.stalled(executors=2) as futures:
-            futures += [server.detect_soon() for _ in range(2)]
+        with server.stalled(executors=4) as futures:
             server.wait_until_queued(4)
         assert sorted(future.result().json()["device"] for future in futures) == ["cuda:0"] * 2 + ["cuda:1"] * 2
         os.kill(server.engines[0], signal.SIGKILL)

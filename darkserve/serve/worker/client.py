@@ -13,6 +13,7 @@ from darkserve.serve.ipc.state import EngineSlot, SharedState
 from darkserve.serve.worker.lease import RequestLease
 
 UNUSED_POLL_SECONDS = 0.02
+LATE_SECONDS = 0.03  # a small network answers a full queue sooner
 
 
 class Answer(NamedTuple):
@@ -27,6 +28,7 @@ class _Pending(NamedTuple):
     warnings: tuple[str, ...]
     lease: RequestLease
     fingerprint: Callable[[], int]
+    sent: float  # the event loop's time
 
 
 class EngineClient(asyncio.Protocol):
@@ -52,6 +54,16 @@ class EngineClient(asyncio.Protocol):
     def ready(self) -> bool:
         return self.status.ready and not self.heartbeat.hung
 
+    @property
+    def is_own(self) -> bool:
+        """The workers are dealt out among each device's engines."""
+        return self.slot.rank == self._worker % self.slot.engines_on_device
+
+    @property
+    def is_late(self) -> bool:
+        oldest = next(iter(self.pending.values()), None)
+        return oldest is not None and self._loop.time() > oldest.sent + LATE_SECONDS
+
     async def stay_connected(self) -> None:
         """Returns only if the server does without this engine."""
         while not (self.slot.in_use or self._shared.has_started):
@@ -70,7 +82,7 @@ class EngineClient(asyncio.Protocol):
         """Raises the request's error. `warnings` are from its decoding, and go into its result."""
         answer = self._loop.create_future()
         lease.hold()
-        self.pending[request.id] = _Pending(answer, request, warnings, lease, fingerprint)
+        self.pending[request.id] = _Pending(answer, request, warnings, lease, fingerprint, self._loop.time())
         self._send(request)
         try:
             return await answer

@@ -59,17 +59,18 @@ class Gateway:
         decoded = time.monotonic()
         alone = last_crash == Progress.IN_BATCH
         request = Submit(next(self._request_ids), name, lease.offset, pixels.shape, options, alone, jpeg)
-        engine = self._engines.least_busy(name, options.then)
+        engine = self._engines.choose(name, options.then, _is_under_load(lease))
         result, started, finished = await engine.infer(request, tuple(warnings), lease, fingerprint)
 
         if last_crash:
             quarantine.acquit(fingerprint())
         if result.precision != version.precision and result.model_version == version.id:
             self._metrics.record("fp16_overflows", name)
-        seconds = {"decode": decoded - begun, "queue": started - decoded, "infer": finished - started}
-        for stage, taken in seconds.items():
-            self._metrics.record("stage_seconds", name, stage, value=taken)
-        return Reply(result, pixels, {stage: round(1000 * taken, 3) for stage, taken in seconds.items()})
+        timing_ms = {}
+        for stage, seconds in ("decode", decoded - begun), ("queue", started - decoded), ("infer", finished - started):
+            self._metrics.record("stage_seconds", name, stage, value=seconds)
+            timing_ms[stage] = round(1e6 * seconds) / 1000  # rounding to digits goes through text
+        return Reply(result, pixels, timing_ms)
 
     async def _store_image(
         self,
@@ -81,8 +82,12 @@ class Gateway:
     ) -> tuple[Pixels, tuple[int, int] | None]:
         """Puts the pixels in the lease's block or, for a GPU that will decode it, the file."""
         jpeg = for_device(image, self._max_pixels) if version.takes_jpeg and channels == 3 else None
-        if jpeg and not (math.prod(size_of(jpeg)) <= version.host_jpeg_pixels and lease.queue_depth > DEFAULT_BATCH):
+        if jpeg and not (math.prod(size_of(jpeg)) <= version.host_jpeg_pixels and _is_under_load(lease)):
             lease.block(jpeg.data.shape)[...] = jpeg.data
             return jpeg, (len(image), jpeg.orientation)
         pixels = await lease.run_in(self._threads, lease.decode, image, channels, warnings)
         return pixels, None
+
+
+def _is_under_load(lease: RequestLease) -> bool:
+    return lease.queue_depth > DEFAULT_BATCH
