@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from darkserve.api.upload import Upload
 from darkserve.errors import OptionError, WrongTaskError
 from darkserve.options import ClassifyOptions, DetectOptions
+from darkserve.serve.errors import DeadlineError
 from darkserve.serve.ipc.messages import Version
 from darkserve.serve.worker.deadline import Deadline
 from darkserve.serve.worker.gateway import Reply
@@ -40,8 +41,12 @@ class AdmittedRequest:
             raise WrongTaskError(f"{self.model} cannot {task}. Use /{self.version.task}")
 
     async def infer(self, image: bytes, options: DetectOptions | ClassifyOptions) -> Reply:
-        with Deadline(self.worker.settings.deadline, self.receive):
-            return await self.worker.gateway.infer(self.model, self.version, image, options, self.lease)
+        seconds = self.worker.settings.deadline
+        try:
+            with Deadline(seconds, self.receive):
+                return await self.worker.gateway.infer(self.model, self.version, image, options, self.lease)
+        except TimeoutError:
+            raise DeadlineError(f"There was no answer within --deadline, {seconds:g} s") from None
 
     async def infer_first_stage(self, image: bytes, given: Mapping[str, Any], protocol: str) -> Reply:
         """For a protocol with no place for children. It refuses a `given` second model, and warns of a default one."""

@@ -165,8 +165,8 @@ def error_reply(path: str, error: Exception, request_id: str) -> tuple[Response,
     if failure.status == 500:
         cause = None if type(error) in CODES else error
         log.error("%s failed: %s", path, failure.message, exc_info=cause, extra={"request_id": request_id})
-    body = _error_json(_error_schema(path), failure)
-    return Response(body, failure.status, headers_of(error, failure.status), "application/json"), failure.code
+    headers = headers_of(error, failure.status) or {}
+    return _error_response(_error_schema(path), failure, tuple(headers.items())), failure.code
 
 
 def _error_schema(path: str) -> Callable[[Failure], BaseModel]:
@@ -178,5 +178,7 @@ def _error_schema(path: str) -> Callable[[Failure], BaseModel]:
 
 
 @lru_cache(8)  # an overload repeats one error
-def _error_json(schema: Callable[[Failure], BaseModel], failure: Failure) -> bytes:
-    return schema(failure).model_dump_json().encode()
+def _error_response(
+    schema: Callable[[Failure], BaseModel], failure: Failure, headers: tuple[tuple[str, str], ...]
+) -> Response:
+    return Response(schema(failure).model_dump_json(), failure.status, dict(headers), "application/json")

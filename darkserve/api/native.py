@@ -3,6 +3,7 @@
 import io
 import re
 import reprlib
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import orjson
@@ -47,6 +48,8 @@ class NativeImageRoute(ImageRoute):
 
 def _fields(upload: Upload) -> dict[str, str]:
     """The text fields of the query and the form."""
+    if not upload.query and not upload.parts:
+        return {}
     pairs = list(upload.query)
     for part in upload.parts or ():
         if part.name not in IMAGE_FIELDS and not part.filename:
@@ -88,7 +91,13 @@ class _Query(Options):
     @classmethod
     async def read(cls, request: AdmittedRequest) -> Self:
         request.require(cls.task)
-        return cls.model_validate(_fields(request.upload))
+        fields = _fields(request.upload)
+        return cls.model_validate(fields) if fields else cls._empty()
+
+    @classmethod
+    @cache
+    def _empty(cls) -> Self:
+        return cls()
 
     def over(self, defaults: DetectOptions | ClassifyOptions) -> DetectOptions | ClassifyOptions:
         """The model's default options, with those that the request gives in their place."""

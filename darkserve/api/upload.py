@@ -1,6 +1,5 @@
 """What a client sent: reading its body within the limits, and the fields of its query and form."""
 
-import asyncio
 import reprlib
 from collections.abc import Iterable
 from urllib.parse import parse_qsl
@@ -13,6 +12,7 @@ from darkserve.api.multipart import Part, boundary_of, is_form, split_form
 from darkserve.errors import OptionError
 from darkserve.serve.errors import DeadlineError, TooLargeError
 from darkserve.serve.settings import Settings, human
+from darkserve.serve.worker.deadline import Deadline
 from darkserve.serve.worker.lease import RequestLease
 from darkserve.serve.worker.worker import Worker
 
@@ -52,7 +52,7 @@ async def _receive_body(receive: Receive, settings: Settings, lease: RequestLeas
     chunks = []
     size = 0
     try:
-        async with asyncio.timeout(settings.upload_timeout):
+        with Deadline(settings.upload_timeout):
             while True:
                 message = await receive()
                 if message["type"] == "http.disconnect":

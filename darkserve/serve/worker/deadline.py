@@ -4,17 +4,20 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from darkserve.serve.errors import DeadlineError
-
 Disconnect = Callable[[], Awaitable[object]]  # returns when the client disconnects
 
 UNWATCHED_SECONDS = 0.05  # most requests are answered sooner, and so cost one timer and no task
 
 
 class Deadline:
-    """A context manager that cancels the code inside it, and then raises DeadlineError."""
+    """A context manager that cancels the code inside it, and then raises TimeoutError.
 
-    def __init__(self, seconds: float, disconnect: Disconnect) -> None:
+    It costs a third of `asyncio.timeout`. With `disconnect`, it also expires when that returns.
+    """
+
+    __slots__ = ("_disconnect", "_expired", "_seconds", "_task", "_watcher")
+
+    def __init__(self, seconds: float, disconnect: Disconnect | None = None) -> None:
         self._seconds = seconds
         self._disconnect = disconnect
         self._expired = False
@@ -24,21 +27,27 @@ class Deadline:
         assert task
         self._task = task
         loop = task.get_loop()
-        self._due = loop.time() + self._seconds
         self._watcher: asyncio.Handle | asyncio.Task[None]
-        self._watcher = loop.call_later(min(UNWATCHED_SECONDS, self._seconds), self._start_watching)
+        if self._disconnect and self._seconds > UNWATCHED_SECONDS:
+            due = loop.time() + self._seconds
+            self._watcher = loop.call_later(UNWATCHED_SECONDS, self._start_watching, self._disconnect, due)
+        else:
+            self._watcher = loop.call_later(self._seconds, self._expire)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._watcher.cancel()
         if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
-            raise DeadlineError(f"There was no answer within --deadline, {self._seconds:g} s") from None
+            raise TimeoutError from None
 
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
+    def _start_watching(self, disconnect: Disconnect, due: float) -> None:
+        self._watcher = asyncio.create_task(self._watch(disconnect, due))
 
-    async def _watch(self) -> None:
+    async def _watch(self, disconnect: Disconnect, due: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout_at(self._due):
-                await self._disconnect()
+            async with asyncio.timeout_at(due):
+                await disconnect()
+        self._expire()
+
+    def _expire(self) -> None:
         self._expired = True
         self._task.cancel()
