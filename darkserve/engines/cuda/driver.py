@@ -149,8 +149,9 @@ def after_default_stream(stream: Stream) -> None:
     stream.wait_event(Stream.null.record(new_event()))
 
 
-def new_event() -> Event:
-    return Event(disable_timing=True)
+def new_event(sleeps: bool = False) -> Event:
+    """A thread that waits for it spins, unless it `sleeps`."""
+    return Event(block=sleeps, disable_timing=True)
 
 
 def copy(target: int, source: int, size: int, stream: Stream) -> None:

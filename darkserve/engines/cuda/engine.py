@@ -302,6 +302,7 @@ def _run(network: Network, work: _Work[Any], dtype: DType, slot: Slot, tasks: Se
         if staged.waits:
             workspace.stream.wait_event(slot.arrived)
         graph.launch(workspace.stream)
-        slot.done.record(workspace.stream)
+        # Behind other calls or video decoders the wait is long, and the cores have better work.
+        slot.record_done(workspace.stream, sleeps=staged.yuv or workspace.is_busy)
     slot.done.synchronize()
     return staged

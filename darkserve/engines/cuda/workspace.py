@@ -38,10 +38,16 @@ class Slot:
     def __init__(self) -> None:
         self.stream = driver.new_stream()
         self.arrived = driver.new_event()
-        self.done = driver.new_event()
+        self._done_events = {sleeps: driver.new_event(sleeps) for sleeps in (False, True)}
+        self.done = self._done_events[False]
         self.staged: Buffer | None = None  # on the device
         self._pinned: dict[str, Buffer] = {}
         self._decoders: dict[int, driver.Graph] = {}  # by the number of files
+
+    def record_done(self, stream: driver.Stream, sleeps: bool) -> None:
+        """With `sleeps`, a wait for `done` takes no core, and ends some tens of microseconds later."""
+        self.done = self._done_events[sleeps]
+        self.done.record(stream)
 
     def _host(self, name: str, size: int, unit: int) -> Buffer:
         if name not in self._pinned or self._pinned[name].size < size:
@@ -133,6 +139,11 @@ class Workspace:
     @property
     def size(self) -> int:
         return self._memory.size if self._memory else 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether more than one call is under way."""
+        return self._slots.qsize() < SLOTS - 1
 
     @property
     def arena(self) -> int:

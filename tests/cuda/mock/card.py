@@ -169,7 +169,7 @@ class Stream:
 
 
 class Event:
-    def __init__(self, disable_timing=False):
+    def __init__(self, block=False, disable_timing=False):
         self.stream = self.time = None
 
     def record(self, stream):
