@@ -7,6 +7,7 @@ from darkserve.media.jpeg_scans import decode_whole
 from darkserve.media.video.ffmpeg import av
 
 _WEBM_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha
+_CAMERA_CODECS = ("h264", "hevc")
 _HABIT = 3  # JPEGs in a row that are flawed, from the first on
 
 
@@ -17,12 +18,32 @@ def open_decoder(stream: av.VideoStream, thread_type: str, threads: int) -> Any:
         raise ImageError("FFmpeg has no decoder for its codec")
     if decoder.name in _WEBM_ALPHA_DECODERS and "alpha_mode" in map(str.lower, stream.metadata):
         decoder = av.CodecContext.create(_WEBM_ALPHA_DECODERS[decoder.name], "r")
+    if decoder.name in _CAMERA_CODECS and stream.container.format.name == "rtsp":
+        decoder = copy_of(decoder)  # which can be freed before the stream. RTSP tells a decoder nothing more.
     decoder.thread_count = threads
     decoder.flags |= av.codec.context.Flags.unaligned  # or a left crop is rounded down to 64 pixels
     if decoder.name == "mjpeg":
         return _JpegDecoder(decoder)
     decoder.thread_type = thread_type
     return decoder
+
+
+def copy_of(decoder: av.VideoCodecContext) -> av.VideoCodecContext:
+    """It has no pictures yet. A decoder that is only flushed keeps their memory, about 10 MB at 1080p."""
+    copy: Any = av.CodecContext.create(decoder.name, "r")
+    copy_format(decoder, copy)
+    copy.flags = decoder.flags
+    copy.thread_count = decoder.thread_count
+    copy.thread_type = decoder.thread_type
+    return copy
+
+
+def copy_format(source: av.VideoCodecContext, target: av.VideoCodecContext) -> None:
+    """What a decoder knows of its stream. Without `reorder_depth`, H.264's may have to learn it by losing a frame."""
+    for field in "extradata", "width", "height", "pix_fmt", "reorder_depth", "colorspace", "color_range":
+        value = getattr(source, field)
+        if value is not None:
+            setattr(target, field, value)
 
 
 class _JpegDecoder:

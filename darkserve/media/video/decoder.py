@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from darkserve.errors import DeviceError, ImageError
-from darkserve.media.video.cpu_decoding import open_decoder
+from darkserve.media.video.cpu_decoding import copy_of, open_decoder
 from darkserve.media.video.ffmpeg import av, explain
 from darkserve.media.video.frames import (
     Crop,
@@ -140,7 +140,8 @@ class Decoder:
             return from_cpu
         if not Orientation.of(from_gpu[0]):
             self._orientation = Orientation.of(from_cpu[0]) or self._orientation
-        self._on_cpu.flush_buffers()
+        self._on_cpu.flush_buffers()  # a file's stream still holds it
+        self._on_cpu = copy_of(self._on_cpu)
         self._in_use = decoder
         self._kept = None
         self._status.decoder = "gpu"

@@ -13,6 +13,7 @@ from typing import Any
 
 from darkserve.engines import cuda
 from darkserve.errors import ImageError
+from darkserve.media.video.cpu_decoding import copy_format
 from darkserve.media.video.ffmpeg import av
 from darkserve.system.resources import usable_cores
 
@@ -106,9 +107,7 @@ class GpuDecoding:
         with cuda.using(self.device):
             decoder = _create(name, self.device)
         # PyAV presets `pix_fmt` to the GPU's, which AV1's decoder takes to mean that it has already started there.
-        # Without `reorder_depth`, H.264's decoder may have to learn it by losing a frame.
-        for field in "extradata", "width", "height", "pix_fmt", "reorder_depth", "colorspace", "color_range":
-            setattr(decoder, field, getattr(like, field))
+        copy_format(like, decoder)
         decoder.flags |= av.codec.context.Flags.unaligned  # for frames that FFmpeg decodes on the CPU after all
         decoder.thread_count = 1  # more would only hold more frames
         return decoder
