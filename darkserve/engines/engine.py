@@ -266,10 +266,11 @@ class Engine(Protocol):
     def box_tables(self, inputs: np.ndarray | Sequence[Frame], threshold: float) -> list[np.ndarray]:
         """For the network's own input, or for frames: each image's table as in box_table.py. Darknet's heads only."""
 
-    def warm(self, max_batch: int) -> None:
+    def warm(self, max_batch: int, uploads: bool = True) -> None:
         """Do now all the compiling and allocating that batches of up to `max_batch` need, and run no larger one.
 
-        Raises DeviceMemoryError, early, if they do not fit. A smaller size may then be tried.
+        Raises DeviceMemoryError, early, if they do not fit. A smaller size may then be tried. Without `uploads`, the
+        buffers that bring images from the host are left until one comes.
         """
 
     def set_weights(self, graph: Graph) -> None:

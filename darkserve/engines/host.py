@@ -146,7 +146,7 @@ class HostEngine(ABC):
             images = [tuple(self._run_frame(frame)[0]) for frame in inputs]
         return [box_table(self.graph, outputs, threshold) for outputs in images]
 
-    def warm(self, max_batch: int) -> None:
+    def warm(self, max_batch: int, uploads: bool = True) -> None:
         self.run_one(np.zeros((1, *self.graph.input_shape), np.float32))
 
     def time_forward(self, x: np.ndarray) -> float:

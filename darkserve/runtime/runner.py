@@ -135,15 +135,18 @@ class Runner:
             instead = f"Use {self.task}" if self.task else "It has no head, so only forward runs it"
             raise WrongTaskError(f"{self.name} cannot {task}. {instead}")
 
-    def warm(self, max_batch: int | None = None, free_memory: Callable[[], bool] = lambda: False) -> None:
+    def warm(
+        self, max_batch: int | None = None, free_memory: Callable[[], bool] = lambda: False, uploads: bool = True
+    ) -> None:
         """Prepares batches of up to `max_batch`. None takes the largest that fits the device, up to the default.
 
-        On a full device, `free_memory` is called first, for as long as it says that it has freed some.
+        On a full device, `free_memory` is called first, for as long as it says that it has freed some. `uploads` is as
+        for `Engine.warm`.
         """
         size = max_batch or DEFAULT_BATCH
         while True:
             try:
-                self.engine.warm(size)
+                self.engine.warm(size, uploads)
                 break
             except DeviceMemoryError:
                 if free_memory():

@@ -56,7 +56,7 @@ class RiggedEngine(ReferenceEngine):
         self.concurrency = int(os.environ.get("RIG_CONCURRENCY", 2))
         self.unpark()
 
-    def warm(self, max_batch):
+    def warm(self, max_batch, uploads=True):
         if "RIG_SLOW_WARM" in os.environ:
             while not Path(os.environ["TMPDIR"], "warm").exists():
                 time.sleep(0.01)

@@ -198,8 +198,10 @@ class CudaEngine:
             (found[k],) = _finite(work, staged.results())
         return found
 
-    def warm(self, max_batch: int) -> None:
+    def warm(self, max_batch: int, uploads: bool = True) -> None:
         with self._gpu.current():
+            if uploads:
+                self.network.workspace.fill_slots(max_batch)
             self.network.warm(max(self._warm_batch, max_batch))
         self._warm_batch = max(self._warm_batch, max_batch)
 

@@ -137,7 +137,6 @@ class Network:
         buckets = sorted({bucket(images) for images in range(1, max_batch + 1)}, reverse=True)
         requests = [Request(purpose, self.dtype, batch) for batch in buckets]
         requests += [Request(purpose, DType.FP32, 1)] * (self.precision == "fp16")  # for an image that overflows
-        self.workspace.fill_slots(max_batch)
         try:
             self.context(self.dtype, buckets[0])
             self.tune([1, *buckets])  # a server is mostly idle or full

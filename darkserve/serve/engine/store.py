@@ -243,7 +243,7 @@ class Store:
         if self._settings.cameras and runner.engine.gpu_index is None:  # frames would wait seconds for a full batch
             size = size or runner.engine.best_batch
         with self._heartbeat.loading():
-            runner.warm(size, self._evict_one)
+            runner.warm(size, self._evict_one, uploads=not self._slot.cameras_only)
 
     def _swap_in(self, model: Loaded) -> None:
         name = model.runner.name
