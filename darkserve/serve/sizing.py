@@ -18,13 +18,13 @@ CAMERA_ENGINE_BYTES = 1 << 30  # of a card, besides the weights: a context, stag
 
 
 def default_workers(devices: int, engines: int | None, has_cameras: bool = False) -> int:
-    """The cores that the engines leave, up to five eighths of all: more only slow an engine.
+    """The cores that the engines leave, up to 11 in 16: more only slow an engine.
 
     Cameras need most of the cores themselves, and always a supervisor.
     """
     cores = usable_cores()
     left = cores - 1 - CORES_PER_ENGINE * devices * (engines or 1)
-    spare = min(left, cores * 5 // 8, MOST_WORKERS * devices)
+    spare = min(left, cores * 11 // 16, MOST_WORKERS * devices)
     if has_cameras:
         spare = max(1, min(spare // 2, WORKERS_PER_ENGINE * devices))
     if sys.platform != "linux":  # forking is safe on Linux alone
