@@ -75,12 +75,13 @@ class Result(ABC, Generic[Row]):
         rows = np.arange(len(self))[index]
         if rows.ndim == 0:
             return next(iter(self[rows[None]]))
-        chosen: dict[str, Any] = {
-            name: [column[row] for row in rows] if isinstance(column, list) else column[rows]
-            for name, column in vars(self).items()
-            if isinstance(column, list | np.ndarray)
-        }
-        return replace(self, **chosen)
+        fields = vars(self).copy()
+        for name, column in fields.items():
+            if isinstance(column, list):
+                fields[name] = [column[row] for row in rows.tolist()]
+            elif isinstance(column, np.ndarray):
+                fields[name] = column[rows]
+        return type(self)(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         """The HTTP reply, less its timings, in types that `json.dumps` takes."""

@@ -3,12 +3,13 @@
 Boxes over the user's threshold are matched with tracks, or start one. Boxes under it only keep tracks alive.
 
 The overlaps come from one call to pycocotools, and the rest is plain Python over the few pairs that overlap enough.
-NumPy would let go of the GIL dozens of times a frame, which costs more than its arithmetic saves among many threads.
+NumPy on all pairs would let go of the GIL dozens of times a frame, which is slow among the cameras' threads.
 """
 
 import math
+from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain, count
 from operator import itemgetter
@@ -51,6 +52,7 @@ _FIRST_COVARIANCE = 4.0, 0.0, 1400.0  # position's variance, the covariance, vel
 
 _Corners = tuple[float, float, float, float]
 _Box = tuple[float, float, float, float, int, float, int]  # the corners, the class, the score and the row
+_Overlap = tuple[int, int, float]  # the place of a box or a track, the row of a box, and their IoU
 _Pair = tuple[bool, int, float, int, _Box]  # three keys that rank a match, the track's place, and the box
 _CLASS: Final = 4
 _SCORE: Final = 5
@@ -166,10 +168,12 @@ class Tracker:
         self._predict(step)
 
         rows_passing = int(np.count_nonzero(found.scores > self._options.threshold))
-        boxes = _without_second_labels(_boxes_of(found))
+        boxes = _boxes_of(found)
+        twins, overlaps = _overlaps(boxes, self._tracks, rows_passing)
+        boxes = _without_second_labels(boxes, twins)
         passing = bisect_left(boxes, rows_passing, key=itemgetter(_ROW))
         high = boxes[: min(passing, self._options.max_detections)]
-        ids = self._associate(high, boxes[len(high) :], step)
+        ids = self._associate(high, boxes[len(high) :], overlaps, step)
 
         rows = [box[_ROW] for box in high]
         truncated = passing > len(high) or (found.truncated and rows_passing == len(found)) or found.children_truncated
@@ -185,11 +189,13 @@ class Tracker:
         for track in self._tracks:
             track.predict(step)
 
-    def _associate(self, high: list[_Box], low: list[_Box], step: float) -> dict[int, int]:
+    def _associate(self, high: list[_Box], low: list[_Box], overlaps: list[_Overlap], step: float) -> dict[int, int]:
         """The id of each high box, by its row."""
-        ids = _match_by_overlap(self._tracks, high, low=False)
+        tracks = self._tracks
+        ids = _match_by_overlap(tracks, high, overlaps)
         # A low score is too weak to bring a lost track back.
-        _match_by_overlap([track for track in self._tracks if track.misses == 1], low, low=True)
+        close = [each for each in overlaps if tracks[each[0]].misses == 1 and each[2] >= _LEAST_LOW_IOU]
+        _match_by_overlap(tracks, low, close)
         unmatched = [box for box in high if box[_ROW] not in ids]
         if unmatched:
             ids |= _match_by_distance(self._tracks, unmatched, step)
@@ -200,18 +206,25 @@ class Tracker:
         return ids
 
 
-def _rectangles(boxes: Sequence[_Corners]) -> np.ndarray:
-    """As COCO has them: the left, the top, the width and the height."""
-    rectangles = np.fromiter(chain.from_iterable(boxes), float, 4 * len(boxes)).reshape(-1, 4)
-    rectangles[:, 2:] -= rectangles[:, :2]
-    return rectangles
+def _overlaps(boxes: list[_Box], tracks: list[_Track], rows_passing: int) -> tuple[list[_Overlap], list[_Overlap]]:
+    """Those that are large enough to matter: of each box with the worse ones, and of each track with the boxes."""
+    if not boxes:
+        return [], []
+    corners = [box[:4] for box in boxes] + [track.corners for track in tracks]
+    rectangles = np.frombuffer(array("d", chain.from_iterable(corners))).reshape(-1, 4)
+    rectangles[:, 2:] -= rectangles[:, :2]  # COCO's have a width and a height
+    table = coco_mask.iou(rectangles, rectangles[: len(boxes)], [False] * len(boxes)).T
+    least = [_SAME_OBJECT_IOU] * len(boxes) + [_LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU for track in tracks]
+    (cells,) = (table >= least).ravel().nonzero()
+    rows, places = np.divmod(cells, len(corners))
+    ious = table.ravel()[cells]
+    of_boxes = places < rows
+    of_tracks = (places >= len(boxes)) & ((rows < rows_passing) | (ious >= _LEAST_LOW_IOU))
+    return _listed(places, rows, ious, of_boxes), _listed(places - len(boxes), rows, ious, of_tracks)
 
 
-def _overlaps(rows: np.ndarray, columns: np.ndarray, least: float | np.ndarray) -> Iterable[tuple[int, int, float]]:
-    """The places of two rectangles, and their IoU, for each pair that has at least `least`."""
-    ious = coco_mask.iou(rows, columns, [False] * len(columns))
-    row_places, column_places = (ious >= least).nonzero()
-    return zip(row_places.tolist(), column_places.tolist(), ious[row_places, column_places].tolist(), strict=True)
+def _listed(places: np.ndarray, rows: np.ndarray, ious: np.ndarray, chosen: np.ndarray) -> list[_Overlap]:
+    return list(zip(places[chosen].tolist(), rows[chosen].tolist(), ious[chosen].tolist(), strict=True))
 
 
 def _boxes_of(found: Detections) -> list[_Box]:
@@ -225,28 +238,24 @@ def _boxes_of(found: Detections) -> list[_Box]:
     return boxes
 
 
-def _without_second_labels(boxes: list[_Box]) -> list[_Box]:
-    """Of a car that is also a truck, only the better box stays. `boxes` are best first."""
-    if len({box[_CLASS] for box in boxes}) < 2:
-        return boxes
-    rectangles = _rectangles([box[:4] for box in boxes])
+def _without_second_labels(boxes: list[_Box], twins: list[_Overlap]) -> list[_Box]:
+    """Of a car that is also a truck, only the better box stays. `boxes` are all the rows, best first."""
     dropped: set[int] = set()
-    for better, worse, _ in _overlaps(rectangles, rectangles, _SAME_OBJECT_IOU):
-        if better < worse and better not in dropped and boxes[better][_CLASS] != boxes[worse][_CLASS]:
+    for better, worse, _ in sorted(twins):
+        if better not in dropped and boxes[better][_CLASS] != boxes[worse][_CLASS]:
             dropped.add(worse)
-    return [box for place, box in enumerate(boxes) if place not in dropped]
+    return [box for box in boxes if box[_ROW] not in dropped] if dropped else boxes
 
 
-def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], low: bool) -> dict[int, int]:
-    """Corrects the tracks that find a box, and gives their ids by the boxes' rows."""
-    if not tracks or not boxes:
-        return {}
-    predicted = _rectangles([track.corners for track in tracks])
-    least = [_LEAST_LOW_IOU if low else _LEAST_IOU if track.confirmed else _LEAST_FIRST_IOU for track in tracks]
+def _match_by_overlap(tracks: list[_Track], boxes: list[_Box], overlaps: list[_Overlap]) -> dict[int, int]:
+    """Corrects the tracks that find one of these boxes, and gives their ids by the boxes' rows."""
+    by_row = {box[_ROW]: box for box in boxes}
     pairs: list[_Pair] = []
-    for number, place, iou in _overlaps(predicted, _rectangles([box[:4] for box in boxes]), np.array(least)[:, None]):
+    for number, row, iou in overlaps:
+        box = by_row.get(row)
+        if box is None:
+            continue
         track = tracks[number]
-        box = boxes[place]
         same_class = box[_CLASS] == track.class_id
         if same_class or iou >= _SAME_OBJECT_IOU:
             cost = -iou if same_class else -_OTHER_CLASS_WEIGHT * iou
