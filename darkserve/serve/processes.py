@@ -50,6 +50,12 @@ def _give_way_to_engines() -> None:
     """Every answer waits for an engine, so a worker that wakes should not take an engine's core."""
     with suppress(OSError):  # a sandbox may forbid it
         os.nice(WORKER_NICENESS)
+    _wake_without_preempting()
+
+
+def _wake_without_preempting() -> None:
+    """For this thread, and those that it starts."""
+    with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
@@ -208,6 +214,7 @@ class ServerProcesses:
         self._close_listeners()
         if index in self._for_cameras:
             sys.setswitchinterval(CAMERAS_SWITCH_SECONDS)
+            _wake_without_preempting()  # or a thread would stop the one that holds the GIL, only to wait for it
         restarted = index in self._has_served or index in self._for_cameras
         self._be_service(index, EngineService(self._shared, index, self._models, restarted), "engine")
 
