@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Protocol
 
 from darkserve.runtime.batch import Batch
-from darkserve.runtime.request import OnDone, Request
+from darkserve.runtime.request import OnDone, Request, follow_up
 from darkserve.runtime.scheduler import Models, Scheduler
 
 IDLE_SECONDS = 0.1  # then a thread ends, so that it keeps neither the model nor the program alive
@@ -227,6 +227,7 @@ class Executor:
 def _report(ended: list[Request]) -> None:
     for request in ended:
         request.image = None  # which frees its place on the device
+    follow_up(ended)
     by_callback: dict[OnDone | None, list[Request]] = {}
     for on_done, group in groupby(ended, lambda request: request.on_done):
         by_callback.setdefault(on_done, []).extend(group)

@@ -16,6 +16,7 @@ from darkserve.runtime.runner import TaskOptions
 from darkserve.runtime.second_stage import FirstStage
 
 OnDone = Callable[[list[Any]], None]  # takes requests
+FollowUp = Callable[[Any], Result]  # takes a result
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +32,9 @@ class Request:
     live: bool = False  # a camera's frame, which takes turns with other requests and does not queue behind them
     # Called once, when it has its outcome. Requests that share a callback and end together are given in one call.
     on_done: OnDone | None = None
+    follow_up: FollowUp | None = None  # see `follow_up`
     outcome: Rows | Exception | None = None
+    result: Result | None = None  # what `follow_up` gave
     builder: ResultBuilder | None = None  # of the version that ran it
     started: float = 0.0  # time.monotonic(), as its first batch began
     finished: float = 0.0
@@ -48,9 +51,28 @@ class Request:
         return (*self.warnings, *self.pixels.warnings) if isinstance(self.pixels, Jpeg) else self.warnings
 
 
+def follow_up(ended: Sequence[Request]) -> None:
+    """Gives each request that has a `follow_up` the result of that, on the thread of its batch.
+
+    Tracking a batch's frames in a row takes half the time that it does on each camera's own thread.
+    """
+    requests = [request for request in ended if request.follow_up and not isinstance(request.outcome, Exception)]
+    for request, result in zip(requests, _built(requests), strict=True):
+        assert request.follow_up
+        try:
+            request.result = request.follow_up(result)
+        except Exception as error:
+            request.outcome = error
+
+
 def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
     """For each request that has ended: its result, or the error that it alone met."""
-    answered = [request for request in requests if not isinstance(request.outcome, Exception)]
+    known = [request.outcome if isinstance(request.outcome, Exception) else request.result for request in requests]
+    built = iter(_built([request for request, result in zip(requests, known, strict=True) if result is None]))
+    return [next(built) if result is None else result for result in known]
+
+
+def _built(answered: Sequence[Request]) -> list[Result]:
     built: list[Any] = []
     for builder, group in groupby(answered, attrgetter("builder")):
         same_version: list[Any] = list(group)
@@ -60,7 +82,4 @@ def results_of(requests: Sequence[Request]) -> list[Result | Exception]:
     for k, request in enumerate(answered):
         if request.children:
             built[k] = with_children(built[k], request.children, request.children_builder)
-    if len(built) == len(requests):
-        return built
-    results = iter(built)
-    return [request.outcome if isinstance(request.outcome, Exception) else next(results) for request in requests]
+    return built

@@ -137,8 +137,8 @@ def run_frame(stream: Stream[T], frame: "VideoFrame", turn: FairSemaphore) -> T 
     with turn:
         if stream.status.state == "ended":  # a stop need not wait for every camera's turn
             return Skipped(f"{stream.status.source}: stopped")
-        (answer,) = stream.run([stream.picture(frame)])
-    return stream.finish(answer)
+        answer = stream.run_live(frame)
+    return stream.deliver(answer)
 
 
 def _gather(items: queue.SimpleQueue[T], seconds: float) -> list[T]:

@@ -11,7 +11,7 @@ from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError
 from darkserve.media.decode import naming
 from darkserve.results import Result
-from darkserve.runtime.request import Request
+from darkserve.runtime.request import FollowUp, Request
 from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.streams.pictures import Picture, PictureResult, Skipped
 
@@ -62,6 +62,13 @@ class Inference:
                 waiting = []
                 held = 0
         return answers + self._submit(waiting, finish)
+
+    def run_one(self, picture: Picture, follow_up: FollowUp) -> PictureResult | Skipped:
+        """`follow_up` is as in `Request`."""
+        item = self._decode(picture)
+        if isinstance(item, _Decoded):
+            item.request.follow_up = follow_up
+        return self._submit([item], as_is)[0]
 
     def _decode(self, picture: Picture) -> _Decoded | Skipped:
         begun = time.monotonic()

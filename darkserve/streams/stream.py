@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from darkserve.media.inputs import Inputs, is_video
@@ -31,13 +32,22 @@ class Stream(Generic[T]):
         """Several chunks may run at once."""
         return self.inference.run(chunk, as_is)
 
+    def run_live(self, frame: "VideoFrame") -> PictureResult | Skipped:
+        """Runs and tracks a camera's frame, with those of the other cameras. Give the answer to `deliver`."""
+        track = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
+        return self.inference.run_one(self.picture(frame), track)
+
     def finish(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
-        """Counts and tracks a frame's result, and gives it to the output. Frames must come in their order."""
+        """Tracks and delivers what `run` gave. Frames must come in their order."""
+        if self.tracker and not isinstance(answer, Skipped):
+            answer = answer._replace(result=self.tracker.update(answer.result, answer.picture.seconds))
+        return self.deliver(answer)
+
+    def deliver(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
+        """Counts a frame's result, and gives it to the output."""
         if isinstance(answer, Skipped):
             return answer
         self.status.frames += 1
-        if self.tracker:
-            answer = answer._replace(result=self.tracker.update(answer.result, answer.picture.seconds))
         return self.output(answer)
 
 
