@@ -132,6 +132,14 @@ def detect(runner, images, **options):
     return [image.labels for image in found]
 
 
+def test_warming_for_cameras_leaves_the_upload_buffers_until_an_image_comes(mock_card, detector_cfg):
+    card, runner = mock_card(*T4), open_runner(detector_cfg, device="cuda")
+    runner.warm(2, uploads=False)
+    without = card.used
+    assert detect(runner, [networks.scene()]) == [["red"]]
+    assert card.used > without
+
+
 def test_tiles_keep_to_the_largest_batch(mock_card, detector_cfg):
     card, runner = mock_card(*T4), open_runner(detector_cfg, device="cuda")
     runner.warm(2)

@@ -109,6 +109,36 @@ def test_a_batch_waits_for_its_interval_unless_it_is_full(detector_cfg):
     assert sizes == [1, 4]
 
 
+def test_a_batchs_follow_ups_run_on_one_thread_and_fail_alone(detector_cfg):
+    model = rigged(detector_cfg, lambda size: None, max_batch=4)
+    model.detect(scene())
+    followed_on = set()
+
+    def follow_up(found):
+        followed_on.add(threading.get_ident())
+        if found.labels == ["green"]:
+            raise KeyError("green")
+        return found[[0, 0]]
+
+    def run(colour):
+        request = Request(scene({(0, 0): colour}), PLAIN, follow_up=follow_up)
+        return model._local.run([request], batch_interval=60)[0]
+
+    with ThreadPoolExecutor(4) as threads:
+        red, green, blue, _ = threads.map(run, COLOURS)
+    assert len(followed_on) == 1
+    assert (red.labels, type(green), blue.labels) == (["red", "red"], KeyError, ["blue", "blue"])
+
+
+def test_a_request_that_fails_has_no_follow_up(detector_cfg):
+    def fail(size):
+        raise DeviceError("lost")
+
+    followed = []
+    (outcome,) = rigged(detector_cfg, fail)._local.run([Request(scene(), PLAIN, follow_up=followed.append)])
+    assert (type(outcome), followed) == (DeviceError, [])
+
+
 @pytest.mark.parametrize("concurrency", [1, 3])
 def test_no_waiting_thread_is_forgotten(detector_cfg, concurrency):
     """A missed wake-up would hang a caller."""
