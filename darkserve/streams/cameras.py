@@ -31,6 +31,7 @@ DECODING_ON_GPU = 64
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE = 0.0002
 _LONGEST_BATCH_INTERVAL = 0.01
+_LONGEST_TRACKED_BATCH_INTERVAL = 0.025  # tracking gains from longer runs too
 _POLL_SECONDS = 0.1
 
 
@@ -81,11 +82,12 @@ def frames_at_once(runner: Runner) -> int:
     return min(runner.max_batch, engine.best_batch) * (1 if engine.gpu_index is None else engine.concurrency)
 
 
-def batch_interval(runner: Runner, options: TaskOptions, sources: int) -> float:
+def batch_interval(runner: Runner, options: TaskOptions, sources: int, tracked: bool = False) -> float:
     """How long the frames of one of so many videos or cameras may wait for a fuller batch."""
     if runner.engine.gpu_index is None or getattr(options, "tile", None):  # one frame's tiles may fill a batch
         return 0
-    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)
+    longest = _LONGEST_TRACKED_BATCH_INTERVAL if tracked else _LONGEST_BATCH_INTERVAL
+    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, longest)
 
 
 def run_cameras(

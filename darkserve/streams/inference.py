@@ -63,12 +63,12 @@ class Inference:
                 held = 0
         return answers + self._submit(waiting, finish)
 
-    def run_one(self, picture: Picture, follow_up: FollowUp) -> PictureResult | Skipped:
-        """`follow_up` is as in `Request`."""
+    def run_one(self, picture: Picture, follow_up: FollowUp, longest_wait: float) -> PictureResult | Skipped:
+        """`follow_up` is as in `Request`. `longest_wait` is in seconds, and may shorten the batch interval."""
         item = self._decode(picture)
         if isinstance(item, _Decoded):
             item.request.follow_up = follow_up
-        return self._submit([item], as_is)[0]
+        return self._submit([item], as_is, longest_wait)[0]
 
     def _decode(self, picture: Picture) -> _Decoded | Skipped:
         begun = time.monotonic()
@@ -78,9 +78,11 @@ class Inference:
             return Skipped(naming(picture.source, error))
         return _Decoded(picture, request, begun, time.monotonic())
 
-    def _submit(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
+    def _submit(
+        self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T], longest_wait: float = math.inf
+    ) -> list[T | Skipped]:
         requests = [item.request for item in items if isinstance(item, _Decoded)]
-        results = iter(self._model.run(requests, self._batch_interval))
+        results = iter(self._model.run(requests, min(self._batch_interval, longest_wait)))
         return [item if isinstance(item, Skipped) else _finished(item, next(results), finish) for item in items]
 
 

@@ -144,7 +144,7 @@ class Pipeline(Generic[R, T]):
             assert isinstance(options, DetectOptions)
             tracker = Tracker(options)
             options = with_low_scores(options)
-        interval = batch_interval(self.runner, options, sources)
+        interval = batch_interval(self.runner, options, sources, self.track)
         inference = Inference(self._model, RequestBuilder(self.runner, options), interval)
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 

@@ -14,6 +14,8 @@ from darkserve.streams.tracking import Tracker
 if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.frames import VideoFrame
 
+_LONGEST_WAIT = 0.75  # of the time between two frames, so that waiting for a fuller batch drops none
+
 T = TypeVar("T")
 
 
@@ -35,7 +37,7 @@ class Stream(Generic[T]):
     def run_live(self, frame: "VideoFrame") -> PictureResult | Skipped:
         """Runs and tracks a camera's frame, with those of the other cameras. Give the answer to `deliver`."""
         track = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
-        return self.inference.run_one(self.picture(frame), track)
+        return self.inference.run_one(self.picture(frame), track, _LONGEST_WAIT * self.status.frame_interval)
 
     def finish(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
         """Tracks and delivers what `run` gave. Frames must come in their order."""

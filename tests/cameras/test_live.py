@@ -2,6 +2,7 @@
 
 import itertools
 import select
+import statistics
 import threading
 import time
 from collections import Counter
@@ -20,6 +21,8 @@ from darkserve.media.inputs import find_inputs
 from darkserve.media.video import camera as live
 from darkserve.media.video import connection, decoder, http_source, receiver
 from darkserve.media.video.status import SourceStatus
+from darkserve.runtime.executor import Executor
+from darkserve.streams import pipeline
 from tests.cameras.streams import PART, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve
 from tests.networks import encoded, scene
@@ -200,6 +203,25 @@ def test_the_share_of_frames_that_run_and_their_lag(monkeypatch, decoder, decodi
         assert (frame.number, camera.status.dropped) == (round(30 * frame.timestamp), frame.number + 1 - len(lags))
     assert len(lags) / sent >= share - 0.01
     assert max(lags) <= lag
+
+
+@pytest.mark.parametrize(("rate", "longest_wait"), [(10, 0.05), (60, 0.0125)])
+def test_a_frame_stops_waiting_for_a_fuller_batch_before_its_cameras_next(
+    model, tmp_path, monkeypatch, rate, longest_wait
+):
+    monkeypatch.setattr(pipeline, "batch_interval", lambda *arguments: 0.05)
+    monkeypatch.setattr(receiver, "STALE_SECONDS", 1000)
+    monkeypatch.setattr(live, "LONGEST_LAG_SECONDS", 1000)
+    run = Mock(wraps=Executor.run)
+    monkeypatch.setattr(Executor, "run", lambda *arguments: run(*arguments))
+    packets = write_clip(tmp_path / "a.ts", [scene()] * 60, rate, g="3").read_bytes()
+
+    def reply(request):
+        request.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + packets)
+
+    with http_server(reply) as url, closing(model.stream(url, track=True)) as frames:
+        until(frames, lambda frame: run.call_count > 4)
+    assert statistics.median(call.args[2] for call in run.call_args_list) == pytest.approx(longest_wait)
 
 
 def test_fps_caps_a_stream(model):

@@ -49,6 +49,7 @@ class Camera:
         self._timed_session: weakref.ref[Session] | None = None  # it must not hold a dead decoder's memory
         self._lag = DecoderLag()
         self._next_number = 0
+        self._last_seconds = 0.0
         self._last_frame_at = -math.inf
         # Threads that each take a frame would delay every frame by their number.
         new_decoder = partial(Decoder, thread_type="SLICE", threads=self._threads, status=status, gpu=gpu)
@@ -151,4 +152,7 @@ class Camera:
         if not self._timed_session or self._timed_session() is not session:
             self._timed_session = weakref.ref(session)
             self._clock.forget_stamp()
-        return self._clock.time_of(stamp_of(frame, session.connection.tick), arrival.at)
+        seconds = self._clock.time_of(stamp_of(frame, session.connection.tick), arrival.at)
+        self.status.frame_interval = seconds - self._last_seconds
+        self._last_seconds = seconds
+        return seconds

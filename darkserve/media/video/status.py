@@ -12,6 +12,7 @@ class SourceStatus:
     state: Literal["connecting", "live", "ended"] = "connecting"
     decoder: Literal["cpu", "gpu"] = "cpu"
     frames: int = 0  # that have run
+    frame_interval: float = 0.0  # seconds between a camera's last two frames, whether or not they ran
     dropped: int = 0  # for lack of time, or by the limit on the rate
     connections: int = 0  # that have given a frame
     error: str | None = None

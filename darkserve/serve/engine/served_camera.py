@@ -149,7 +149,8 @@ class ServedCamera:
             self._zones = ZoneMonitor(self.config.name, self.config.layout, self._zones.counts())
         second = models.runner(options.then) if options.then else None
         builder = RequestBuilder(runner, with_low_scores(options), second=second)
-        inference = Inference(models.served(name), builder, batch_interval(runner, options, self._context.total))
+        interval = batch_interval(runner, options, self._context.total, tracked=True)
+        inference = Inference(models.served(name), builder, interval)
         stream = Stream(0, self._status, inference, tracker, self._take)
         self._prepared = _Prepared(basis, options, stream, models.turn(runner))
         return self._prepared
