@@ -62,7 +62,7 @@ class Gemm:
         return self.warps_down * self.warps_across
 
     def tiles(self, problem: Problem) -> int:
-        return blocks(problem.rows, self.rows // problem.lines) * blocks(problem.output.channels, self.columns)
+        return problem.tiles(self.rows, self.columns)
 
     def steps(self, problem: Problem) -> int:
         return blocks(problem.taps * problem.pixel_bytes // problem.groups, self.row_bytes)

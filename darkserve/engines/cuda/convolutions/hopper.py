@@ -36,7 +36,7 @@ class Hopper(NamedTuple):
         return CONSUMER_REGISTERS[self.groups * self.consumers] if claims else 0
 
     def _tiles(self, problem: Problem) -> int:
-        return blocks(problem.rows, self.rows // problem.lines) * blocks(problem.output.channels, self.columns)
+        return problem.tiles(self.rows, self.columns)
 
     def _clusters(self, problem: Problem) -> int:
         room = problem.device.multiprocessors * self.residents

@@ -6,7 +6,7 @@ import numpy as np
 
 from darkserve.engines.cuda.arch import DeviceProperties
 from darkserve.engines.cuda.arguments import Divisor, Output, Window
-from darkserve.engines.cuda.launch import Launch, LaunchContext, Span
+from darkserve.engines.cuda.launch import Launch, LaunchContext, Span, blocks
 from darkserve.graph.dtype import DType
 from darkserve.graph.fused import ConvPair, DepthwiseBlock, FusedConv, is_depthwise, round_up
 from darkserve.graph.ops import Pair, Pool, Shape, Upsample
@@ -131,6 +131,10 @@ class Problem(NamedTuple):
     def cost_scale(self) -> float:
         """For the direct and patch kernels, whose estimates were fitted beside those of Hopper's."""
         return 1 if self.device.arch.wgmma else 1.9
+
+    def tiles(self, rows: int, columns: int) -> int:
+        """How many tiles of that size cover the product."""
+        return blocks(self.rows, rows // self.lines) * blocks(self.output.channels, columns)
 
     def window(self) -> Window:
         return Window(*self.size, *self.stride, *self.padding, self.dilation)
