@@ -88,18 +88,23 @@ class Executor:
         for request in requests:
             request.on_done = on_done
         try:
-            with self._lock:
-                self._scheduler.submit(requests, batch_interval)
-            while countdown.remaining:
-                batch = self._batch_for_caller()
-                if batch is None:
-                    countdown.wait()
-                    return
-                self._run_batch(batch)
+            self.begin(requests, batch_interval)
+            countdown.wait()
         except BaseException:  # such as Ctrl-C
             self.cancel(requests)
             self._hand_over()
             raise
+
+    def begin(self, requests: Sequence[Request], batch_interval: float) -> None:
+        """As `run`, but it returns where that would wait. Each request's `on_done` is called before or after."""
+        with self._lock:
+            self._scheduler.submit(requests, batch_interval)
+        for request in requests:
+            while request.outcome is None:
+                batch = self._batch_for_caller()
+                if batch is None:
+                    return
+                self._run_batch(batch)
         self._hand_over()
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -240,15 +245,15 @@ class _Countdown:
     """Lets one thread wait until a number of requests have ended."""
 
     def __init__(self, count: int) -> None:
-        self.remaining = count
+        self._remaining = count
         self._counting = threading.Lock()
         self._unfinished = threading.Lock()  # an Event takes ten times as long to make
         self._unfinished.acquire()
 
     def count(self, requests: list[Request]) -> None:
         with self._counting:
-            self.remaining -= len(requests)
-            if not self.remaining:
+            self._remaining -= len(requests)
+            if not self._remaining:
                 self._unfinished.release()
 
     def wait(self) -> None:

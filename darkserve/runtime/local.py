@@ -29,6 +29,10 @@ class LocalModel:
         self._executor.run(requests, batch_interval)
         return results_of(requests)
 
+    def begin(self, request: Request, batch_interval: float) -> None:
+        """As `Executor.begin`."""
+        self._executor.begin([request], batch_interval)
+
     async def run_async(self, request: Request) -> Result | Exception:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()  # so that it can take its result after the caller has left

@@ -52,10 +52,7 @@ class Request:
 
 
 def follow_up(ended: Sequence[Request]) -> None:
-    """Gives each request that has a `follow_up` the result of that, on the thread of its batch.
-
-    Tracking a batch's frames in a row takes half the time that it does on each camera's own thread.
-    """
+    """Gives each request that has a `follow_up` the result of that, on the thread of its batch."""
     requests = [request for request in ended if request.follow_up and not isinstance(request.outcome, Exception)]
     for request, result in zip(requests, _built(requests), strict=True):
         assert request.follow_up

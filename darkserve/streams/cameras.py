@@ -1,85 +1,31 @@
-"""Runs live streams together, and gives their results as they come.
-
-Each camera's thread runs one frame at a time. When there is too much to do, the cameras take turns at a first-come,
-first-served semaphore, and each drops the frames that came while it waited.
-"""
+"""Runs live streams together, each one frame at a time, and gives their results as they come."""
 
 import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
 from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.runner import Runner, TaskOptions
+from darkserve.streams.live_stream import LiveStream
 from darkserve.streams.pictures import Skipped
-from darkserve.streams.stream import Stream
-from darkserve.system.resources import usable_cores
+from darkserve.streams.turns import DecodingTurns
 
-if TYPE_CHECKING:  # they need PyAV
+if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.camera import Camera
-    from darkserve.media.video.frames import VideoFrame
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0  # for the first frame of any camera
-# Cameras at once. Each waits 4 to 10 ms for a frame, so with 16 a card's decoders stand idle while cameras queue.
-DECODING_ON_GPU = 64
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE = 0.0002
 _LONGEST_BATCH_INTERVAL = 0.01
 _LONGEST_TRACKED_BATCH_INTERVAL = 0.025  # tracking gains from longer runs too
 _POLL_SECONDS = 0.1
-
-
-class FairSemaphore:
-    """First come, first served, which `threading.Semaphore` is not."""
-
-    def __init__(self, places: int) -> None:
-        self._free = places
-        self._lock = threading.Lock()
-        self._waiting: deque[threading.Lock] = deque()  # an Event is slower, and this runs twice for each frame
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            turn = threading.Lock()
-            turn.acquire()
-            self._waiting.append(turn)
-        turn.acquire()  # until another thread leaves, and releases it
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            if self._waiting:
-                self._waiting.popleft().release()
-            else:
-                self._free += 1
-
-
-class DecodingTurns:
-    """At which the cameras of one process queue to decode."""
-
-    def __init__(self) -> None:
-        # On the CPU, more threads would only fight for the cores and the GIL.
-        self._turns = {"cpu": FairSemaphore(usable_cores()), "gpu": FairSemaphore(DECODING_ON_GPU)}
-
-    def next_frame(self, camera: "Camera") -> "VideoFrame | None":
-        """None once it is closed."""
-        frame = camera.next_frame(self._turns[camera.status.decoder])
-        if frame:
-            camera.status.has_given_a_frame = True
-        return frame
-
-
-def frames_at_once(runner: Runner) -> int:
-    """How many of the cameras' frames may be in the model's queue or batches."""
-    engine = runner.engine
-    return min(runner.max_batch, engine.best_batch) * (1 if engine.gpu_index is None else engine.concurrency)
 
 
 def batch_interval(runner: Runner, options: TaskOptions, sources: int, tracked: bool = False) -> float:
@@ -91,7 +37,7 @@ def batch_interval(runner: Runner, options: TaskOptions, sources: int, tracked: 
 
 
 def run_cameras(
-    cameras: Sequence["Camera"], streams: Sequence[Stream[T]], most_frames: int, gather_seconds: float
+    cameras: Sequence["Camera"], streams: Sequence[LiveStream[T]], gather_seconds: float
 ) -> Generator[list[T | Skipped], None, None]:
     """Runs each camera's frames through its stream. It closes the cameras.
 
@@ -100,8 +46,9 @@ def run_cameras(
     answers: queue.SimpleQueue[tuple[int, T | Skipped | BaseException]] = queue.SimpleQueue()
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
     decoding = DecodingTurns()
-    # The scheduler's queue alone would not do: the cameras of a small batch would lap those of a large one.
-    model_turn = FairSemaphore(most_frames)
+
+    def done(index: int, answer: T | Skipped | BaseException) -> None:
+        answers.put((index, answer))
 
     def follow(index: int) -> None:
         camera = cameras[index]
@@ -111,9 +58,9 @@ def run_cameras(
                 frame = decoding.next_frame(camera)
                 if not frame:
                     break
-                answers.put((index, run_frame(streams[index], frame, model_turn)))
+                streams[index].run(frame, partial(done, index))
         except BaseException as error:
-            answers.put((index, error))
+            done(index, error)
 
     threads = [threading.Thread(target=follow, args=(k,), daemon=True, name="camera") for k in range(len(cameras))]
     try:
@@ -133,14 +80,6 @@ def run_cameras(
             credit.release()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
-
-
-def run_frame(stream: Stream[T], frame: "VideoFrame", turn: FairSemaphore) -> T | Skipped:
-    with turn:
-        if stream.status.state == "ended":  # a stop need not wait for every camera's turn
-            return Skipped(f"{stream.status.source}: stopped")
-        answer = stream.run_live(frame)
-    return stream.deliver(answer)
 
 
 def _gather(items: queue.SimpleQueue[T], seconds: float) -> list[T]:

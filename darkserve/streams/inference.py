@@ -5,13 +5,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError
 from darkserve.media.decode import naming
 from darkserve.results import Result
-from darkserve.runtime.request import FollowUp, Request
+from darkserve.runtime.local import LocalModel
+from darkserve.runtime.request import Request
 from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.streams.pictures import Picture, PictureResult, Skipped
 
@@ -19,12 +20,6 @@ HELD_BYTES = 32 << 20  # of the host's memory, by one thread: large photos are s
 
 T = TypeVar("T")
 Chunk = Sequence[Picture | Skipped]  # what one thread takes at a time
-
-
-class RunsRequests(Protocol):
-    """A `LocalModel`, or one of a server's models."""
-
-    def run(self, requests: Sequence[Request], batch_interval: float = 0) -> list[Result | Exception]: ...
 
 
 class _Decoded(NamedTuple):
@@ -41,7 +36,7 @@ def as_is(answer: T) -> T:
 class Inference:
     """It may be called from many threads, whose pictures then share batches."""
 
-    def __init__(self, model: RunsRequests, builder: RequestBuilder, batch_interval: float = 0) -> None:
+    def __init__(self, model: LocalModel, builder: RequestBuilder, batch_interval: float = 0) -> None:
         """`batch_interval` is as for `LocalModel.run`."""
         self._model = model
         self._builder = builder
@@ -63,13 +58,6 @@ class Inference:
                 held = 0
         return answers + self._submit(waiting, finish)
 
-    def run_one(self, picture: Picture, follow_up: FollowUp, longest_wait: float) -> PictureResult | Skipped:
-        """`follow_up` is as in `Request`. `longest_wait` is in seconds, and may shorten the batch interval."""
-        item = self._decode(picture)
-        if isinstance(item, _Decoded):
-            item.request.follow_up = follow_up
-        return self._submit([item], as_is, longest_wait)[0]
-
     def _decode(self, picture: Picture) -> _Decoded | Skipped:
         begun = time.monotonic()
         try:
@@ -78,11 +66,9 @@ class Inference:
             return Skipped(naming(picture.source, error))
         return _Decoded(picture, request, begun, time.monotonic())
 
-    def _submit(
-        self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T], longest_wait: float = math.inf
-    ) -> list[T | Skipped]:
+    def _submit(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
         requests = [item.request for item in items if isinstance(item, _Decoded)]
-        results = iter(self._model.run(requests, min(self._batch_interval, longest_wait)))
+        results = iter(self._model.run(requests, self._batch_interval))
         return [item if isinstance(item, Skipped) else _finished(item, next(results), finish) for item in items]
 
 
@@ -102,7 +88,14 @@ def in_order(pool: ThreadPoolExecutor, work: Callable[[Chunk], T], chunks: Itera
 
 
 def _finished(item: _Decoded, result: Result | Exception, finish: Callable[[PictureResult[Any]], T]) -> T | Skipped:
-    picture, request, begun, decoded = item
+    answer = answer_of(item.picture, item.request, result, item.begun, item.ended)
+    return answer if isinstance(answer, Skipped) else finish(answer)
+
+
+def answer_of(
+    picture: Picture, request: Request, result: Result | Exception, begun: float, decoded: float
+) -> PictureResult[Any] | Skipped:
+    """Of a request that has ended, and whose decoding lasted between those times. It raises an error that is a bug."""
     if isinstance(result, DarkserveError):
         return Skipped(naming(picture.source, result), live=picture.timestamp is not None)
     if isinstance(result, Exception):
@@ -112,7 +105,7 @@ def _finished(item: _Decoded, result: Result | Exception, finish: Callable[[Pict
         "queue": _ms(request.started - decoded),
         "infer": _ms(request.finished - request.started),
     }
-    return finish(PictureResult(picture, request.pixels, result, timing_ms))
+    return PictureResult(picture, request.pixels, result, timing_ms)
 
 
 def _ms(seconds: float) -> float:

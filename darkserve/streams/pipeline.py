@@ -1,7 +1,7 @@
 """Gives each of a run's inputs its threads, and gives their results in order and in bounded memory.
 
 For images, each thread of a pool decodes a chunk, submits it and finishes its results, so that little passes between
-threads. A video or a camera has a thread of its own, which decodes its frames and finishes their results in order.
+threads. A video or a camera has a thread of its own, which decodes its frames. Their results are finished in order.
 """
 
 import math
@@ -22,12 +22,14 @@ from darkserve.runtime.costs import host_jpeg_pixels
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.runtime.runner import Runner
-from darkserve.streams.cameras import batch_interval, frames_at_once, run_cameras, unless_all_fail
+from darkserve.streams.cameras import batch_interval, run_cameras, unless_all_fail
 from darkserve.streams.inference import Inference, in_order
+from darkserve.streams.live_stream import LiveStream
 from darkserve.streams.pictures import Picture, PictureResult, R, Skipped
 from darkserve.streams.read_ahead import one_after_another
 from darkserve.streams.stream import Stream, statuses_of
 from darkserve.streams.tracking import Tracker, with_low_scores
+from darkserve.streams.turns import FairSemaphore, model_turn
 from darkserve.streams.video_files import frame_chunks, videos_side_by_side
 from darkserve.system.resources import usable_cores
 
@@ -52,6 +54,7 @@ class Pipeline(Generic[R, T]):
     track: bool = False
     decode: Decode = DEFAULT_DECODE
     draws: bool = False  # `finish` reads the pixels of most images, so they are best decoded on the host at once
+    finishes_quickly: bool = False  # `finish` never waits and reads no pixels, so a batch's thread may call it
     side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
     end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
     model: LocalModel | None = None  # to share batches with other callers
@@ -132,21 +135,36 @@ class Pipeline(Generic[R, T]):
             Camera(addresses[index], self.statuses[index], self.fps, count, self._gpu_decoding, inputs.connection)
             for index in indices
         ]
-        streams = [self._stream(index, count) for index in indices]
+        turn = model_turn(self.runner)
+        streams = [self._live_stream(index, count, turn) for index in indices]
         gather_seconds = batch_interval(self.runner, self.options, count) / 4
-        return run_cameras(cameras, streams, frames_at_once(self.runner), gather_seconds)
+        return run_cameras(cameras, streams, gather_seconds)
 
     def _stream(self, index: int, sources: int) -> Stream[T]:
         """For an input that runs as one of so many `sources`."""
-        options = self.options
-        tracker = None
-        if self.track:
-            assert isinstance(options, DetectOptions)
-            tracker = Tracker(options)
-            options = with_low_scores(options)
-        interval = batch_interval(self.runner, options, sources, self.track)
-        inference = Inference(self._model, RequestBuilder(self.runner, options), interval)
+        builder, tracker = self._builder_and_tracker()
+        inference = Inference(self._model, builder, batch_interval(self.runner, self.options, sources, self.track))
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
+
+    def _live_stream(self, index: int, sources: int, turn: FairSemaphore) -> LiveStream[T]:
+        builder, tracker = self._builder_and_tracker()
+        return LiveStream(
+            input=index,
+            status=self.statuses[index],
+            builder=builder,
+            begin=self._model.begin,
+            batch_interval=batch_interval(self.runner, self.options, sources, self.track),
+            turn=turn,
+            tracker=tracker,
+            output=self.finish,
+            output_is_quick=self.finishes_quickly,
+        )
+
+    def _builder_and_tracker(self) -> tuple[RequestBuilder, Tracker | None]:
+        if not self.track:
+            return RequestBuilder(self.runner, self.options), None
+        assert isinstance(self.options, DetectOptions)
+        return RequestBuilder(self.runner, with_low_scores(self.options)), Tracker(self.options)
 
     def _thread_count(self, gpu_pixels: int) -> int:
         if 0 < gpu_pixels <= _QUICKLY_READ_PIXELS:

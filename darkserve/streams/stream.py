@@ -1,8 +1,7 @@
-"""One video or camera, from its frames to their results."""
+"""One video file, from its frames to their results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from darkserve.media.inputs import Inputs, is_video
@@ -13,8 +12,6 @@ from darkserve.streams.tracking import Tracker
 
 if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.frames import VideoFrame
-
-_LONGEST_WAIT = 0.75  # of the time between two frames, so that waiting for a fuller batch drops none
 
 T = TypeVar("T")
 
@@ -34,21 +31,12 @@ class Stream(Generic[T]):
         """Several chunks may run at once."""
         return self.inference.run(chunk, as_is)
 
-    def run_live(self, frame: "VideoFrame") -> PictureResult | Skipped:
-        """Runs and tracks a camera's frame, with those of the other cameras. Give the answer to `deliver`."""
-        track = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
-        return self.inference.run_one(self.picture(frame), track, _LONGEST_WAIT * self.status.frame_interval)
-
     def finish(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
-        """Tracks and delivers what `run` gave. Frames must come in their order."""
-        if self.tracker and not isinstance(answer, Skipped):
-            answer = answer._replace(result=self.tracker.update(answer.result, answer.picture.seconds))
-        return self.deliver(answer)
-
-    def deliver(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
-        """Counts a frame's result, and gives it to the output."""
+        """Tracks what `run` gave, and gives it to the output. Frames must come in their order."""
         if isinstance(answer, Skipped):
             return answer
+        if self.tracker:
+            answer = answer._replace(result=self.tracker.update(answer.result, answer.picture.seconds))
         self.status.frames += 1
         return self.output(answer)
 

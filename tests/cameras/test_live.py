@@ -212,8 +212,8 @@ def test_a_frame_stops_waiting_for_a_fuller_batch_before_its_cameras_next(
     monkeypatch.setattr(pipeline, "batch_interval", lambda *arguments: 0.05)
     monkeypatch.setattr(receiver, "STALE_SECONDS", 1000)
     monkeypatch.setattr(live, "LONGEST_LAG_SECONDS", 1000)
-    run = Mock(wraps=Executor.run)
-    monkeypatch.setattr(Executor, "run", lambda *arguments: run(*arguments))
+    run = Mock(wraps=Executor.begin)
+    monkeypatch.setattr(Executor, "begin", lambda *arguments: run(*arguments))
     packets = write_clip(tmp_path / "a.ts", [scene()] * 60, rate, g="3").read_bytes()
 
     def reply(request):

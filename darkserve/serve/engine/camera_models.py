@@ -1,15 +1,12 @@
 """An engine's models, as its cameras use them."""
 
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from darkserve.errors import DarkserveError, OptionError
 from darkserve.options import DetectOptions, suggestion
-from darkserve.results import Result
 from darkserve.runtime.executor import Executor
-from darkserve.runtime.request import Request, results_of
+from darkserve.runtime.request import Request
 from darkserve.runtime.runner import Runner
 from darkserve.serve.engine.repository import Repository
 from darkserve.serve.engine.status import StatusBoard
@@ -17,22 +14,8 @@ from darkserve.serve.engine.store import Store
 from darkserve.serve.errors import NotReadyError
 from darkserve.serve.ipc.camera_messages import Refused
 from darkserve.serve.ipc.messages import Version
-from darkserve.streams.cameras import FairSemaphore, frames_at_once
 from darkserve.streams.cameras_file import CameraConfig
-
-
-class ServedModel(NamedTuple):
-    """Runs frames through the engine's executor, where they take turns with the HTTP requests."""
-
-    name: str
-    executor: Executor
-
-    def run(self, requests: Sequence[Request], batch_interval: float = 0) -> list[Result | Exception]:
-        for request in requests:
-            request.model = self.name
-            request.live = True
-        self.executor.run(requests, batch_interval)
-        return results_of(requests)
+from darkserve.streams.turns import FairSemaphore, model_turn
 
 
 class CameraModels:
@@ -68,13 +51,16 @@ class CameraModels:
         release()
         return runner
 
-    def served(self, name: str) -> ServedModel:
-        return ServedModel(name, self._executor)
+    def begin(self, name: str, request: Request, batch_interval: float) -> None:
+        """As `Executor.begin`. The frame takes turns with the HTTP requests."""
+        request.model = name
+        request.live = True
+        self._executor.begin([request], batch_interval)
 
     def turn(self, runner: Runner) -> FairSemaphore:
         """At which the cameras of one model queue."""
         with self._lock:
-            return self._turns.setdefault(runner.name, FairSemaphore(frames_at_once(runner)))
+            return self._turns.setdefault(runner.name, model_turn(runner))
 
     def check(self, config: CameraConfig) -> str | Refused:
         """The name of the camera's model, or the key that keeps it from running."""

@@ -1,4 +1,4 @@
-"""One camera in an engine: its thread decodes, runs and tracks each frame, and gives it to the zones and viewers."""
+"""One camera in an engine: each frame is decoded, run and tracked, and then given to the zones and viewers."""
 
 import logging
 import threading
@@ -19,17 +19,17 @@ from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.serve.engine.camera_models import CameraModels
 from darkserve.serve.metrics import Metrics
 from darkserve.streams.alerts import Alert
-from darkserve.streams.cameras import DecodingTurns, FairSemaphore, batch_interval, run_frame
+from darkserve.streams.cameras import batch_interval
 from darkserve.streams.cameras_file import CameraConfig
 from darkserve.streams.feeds import Feed, LineFeed, StreamState
-from darkserve.streams.inference import Inference
 from darkserve.streams.json_lines import json_line
 from darkserve.streams.layout_drawing import draw_layout
+from darkserve.streams.live_stream import LiveStream
 from darkserve.streams.pictures import PictureResult, Skipped
 from darkserve.streams.sinks.drawings import Recorder
 from darkserve.streams.snapshot import Snapshot
-from darkserve.streams.stream import Stream
 from darkserve.streams.tracking import Tracker, with_low_scores
+from darkserve.streams.turns import DecodingTurns
 from darkserve.streams.zones import ZoneMonitor
 
 if TYPE_CHECKING:  # they need PyAV
@@ -59,8 +59,7 @@ class _Prepared(NamedTuple):
 
     basis: tuple[object, ...]
     options: DetectOptions
-    stream: Stream[None]
-    turn: FairSemaphore
+    stream: LiveStream[None]
 
 
 class ServedCamera:
@@ -78,6 +77,7 @@ class ServedCamera:
         self._zones = ZoneMonitor(config.name, config.layout, self._earlier.counts)
         self._recorder = Recorder(config.record, config.name, context.total) if config.record else None
         self._prepared: _Prepared | None = None
+        self._running = threading.Lock()  # held while a frame runs, and released by whichever thread ends it
         self._fault: str | None = None  # why the last frame did not run
         gpu = None if config.decode == "cpu" else context.gpu
         if gpu and config.decode == "gpu":
@@ -107,25 +107,37 @@ class ServedCamera:
     def _follow(self) -> None:
         try:
             while self._camera.wait_for_packets():
+                self._wait_for_last_frame()
                 frame = self._context.decoding.next_frame(self._camera)
                 if frame:
                     self._try_frame(frame)
         finally:
+            self._wait_for_last_frame()
             self.feed.newest = None
             self._prepared = None  # it refers back to this camera, whose frames would then wait for the collector
             if self._recorder:
                 self._recorder.close()
 
+    def _wait_for_last_frame(self) -> None:
+        with self._running:
+            pass
+
     def _try_frame(self, frame: "VideoFrame") -> None:
-        """A fault costs one frame of one camera."""
+        self._running.acquire()
         try:
-            prepared = self._prepare()
-            skipped = run_frame(prepared.stream, frame, prepared.turn)
+            self._prepare().stream.run(frame, self._end_frame)
         except Exception as error:
-            expected = isinstance(error, DarkserveError)
-            self._note_fault(str(error) if expected else redact(repr(error)), None if expected else error)
+            self._end_frame(error)
+
+    def _end_frame(self, outcome: Skipped | Exception | None) -> None:
+        """A fault costs one frame of one camera."""
+        if isinstance(outcome, DarkserveError):
+            self._note_fault(str(outcome))
+        elif isinstance(outcome, Exception):
+            self._note_fault(redact(repr(outcome)), bug=outcome)
         else:
-            self._note_fault(skipped.why if isinstance(skipped, Skipped) else None)
+            self._note_fault(outcome.why if outcome else None)
+        self._running.release()
 
     def _note_fault(self, why: str | None, bug: Exception | None = None) -> None:
         if why and why != self._fault and self._status.state != "ended":
@@ -148,11 +160,18 @@ class ServedCamera:
             tracker = Tracker(options)
             self._zones = ZoneMonitor(self.config.name, self.config.layout, self._zones.counts())
         second = models.runner(options.then) if options.then else None
-        builder = RequestBuilder(runner, with_low_scores(options), second=second)
-        interval = batch_interval(runner, options, self._context.total, tracked=True)
-        inference = Inference(models.served(name), builder, interval)
-        stream = Stream(0, self._status, inference, tracker, self._take)
-        self._prepared = _Prepared(basis, options, stream, models.turn(runner))
+        stream = LiveStream(
+            input=0,
+            status=self._status,
+            builder=RequestBuilder(runner, with_low_scores(options), second=second),
+            begin=partial(models.begin, name),
+            batch_interval=batch_interval(runner, options, self._context.total, tracked=True),
+            turn=models.turn(runner),
+            tracker=tracker,
+            output=self._take,
+            output_is_quick=not self._recorder,
+        )
+        self._prepared = _Prepared(basis, options, stream)
         return self._prepared
 
     def _take(self, answer: PictureResult[Detections]) -> None:
