@@ -161,15 +161,16 @@ class _Reach:
         self.of_frames = max(self.of_frames, stamp + frame.duration * self._tick)
 
     def note_other_packet(self, packet: av.Packet) -> None:
-        if packet.pts is None or packet.stream.type not in ("video", "audio", "subtitle"):
+        kind = packet.stream.type if packet.stream else None
+        if packet.pts is None or kind not in ("video", "audio", "subtitle"):
             return
         length = packet.duration or 0
-        if packet.stream.type == "audio":  # WMA's packets state too short a length, or none
+        if kind == "audio":  # WMA's packets state too short a length, or none
             length = max(length, packet.pts - self._last_pts.get(packet.stream_index, packet.pts))
             self._last_pts[packet.stream_index] = packet.pts
         self.start = min(self.start, packet.pts * float(packet.time_base))
         end = (packet.pts + length) * float(packet.time_base)
-        if packet.stream.type == "subtitle":
+        if kind == "subtitle":
             self.of_subtitles = max(self.of_subtitles, end)
         else:
             self.of_others = max(self.of_others, end)
