@@ -265,9 +265,9 @@ class ZoneMonitor:
         return slack
 
     def _remove_gone(self) -> None:
-        for key in [key for key, one in self._objects.items() if self._frame - one.frame >= GONE_FRAMES]:
+        for key in [key for key, one in self._objects.items() if self._seconds - one.seconds > GONE_SECONDS]:
             one = self._objects[key]
-            if self._seconds - one.seconds <= one.patience():
+            if self._frame - one.frame < GONE_FRAMES or self._seconds - one.seconds <= one.patience():
                 continue
             del self._objects[key]
             for name, line in zip(self._lines, one.lines, strict=False):
