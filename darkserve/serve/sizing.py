@@ -11,7 +11,7 @@ MOST_ENGINES = 4
 MOST_WORKERS = 16  # for each device
 # What one process keeps up with at 30 frames a second, on a slow core.
 CAMERAS_PER_ENGINE = 24
-TRACKED_CAMERAS_PER_ENGINE = 16
+TRACKED_CAMERAS_PER_ENGINE = 12
 CAMERAS_BESIDE_REQUESTS = 8  # in an engine that answers requests too
 MOST_CAMERA_ENGINES = 16  # on each device
 CAMERA_ENGINE_BYTES = 1 << 30  # of a card, besides the weights: a context, staging buffers and a workspace

@@ -323,7 +323,7 @@ def test_several_processes_give_the_same_boxes_and_pixels_and_one_log_line(detec
     [
         (24, 7, 1000, False, 16, 70, 1),
         (96, 0, 0, False, 16, 70, 4),
-        (48, 0, 0, True, 16, 70, 3),
+        (48, 0, 0, True, 16, 70, 4),
         (0, 40, 45, False, 16, 70, 4),
         (0, 16, 5, False, 16, 70, 1),
         (96, 0, 0, False, 4, 70, 2),

@@ -128,7 +128,7 @@ def planned(read, plan, names, dedicated=range(1, 9)):
     [
         (8, range(1, 9), {0: 8}),
         (9, range(1, 9), {1: 9}),
-        (48, range(1, 9), {1: 16, 2: 16, 3: 16}),
+        (48, range(1, 9), {1: 12, 2: 12, 3: 12, 4: 12}),
         (128, range(1, 9), dict.fromkeys(range(1, 9), 16)),
         (60, [1, 2], {1: 30, 2: 30}),
         (60, [], {0: 60}),
@@ -141,10 +141,10 @@ def test_a_few_cameras_share_the_requests_engine_and_more_get_their_own(read, co
 
 def test_a_camera_keeps_its_engine_and_an_id_is_never_used_again(read):
     before = planned(read, Plan({}), range(8))
-    after = planned(read, before, range(1, 40))
+    after = planned(read, before, range(1, 32))
     assert all(after.cameras[f"c{k}"] == before.cameras[f"c{k}"] for k in range(1, 8))
-    assert Counter(camera.engine for camera in after.cameras.values()) == {0: 7, 1: 16, 2: 16}
-    assert planned(read, after, range(40)).cameras["c0"].id == 40
+    assert Counter(camera.engine for camera in after.cameras.values()) == {0: 7, 1: 12, 2: 12}
+    assert planned(read, after, range(32)).cameras["c0"].id == 32
 
 
 def test_a_record_keeps_its_value_through_a_write_that_fails():
