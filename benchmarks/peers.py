@@ -51,7 +51,7 @@ from darkserve.engines.cuda.convolutions.problem import Neighbours
 from darkserve.engines.cuda.schedule import problems
 from darkserve.errors import DarkserveError
 from darkserve.formats.locate import locate_model
-from darkserve.graph.int8 import calibrated_by_peaks
+from darkserve.graph.int8 import calibrated_by_peaks, candidates
 from darkserve.system.resources import usable_cores
 
 MODELS = ["yolov4-tiny", "yolov3", "yolov4", "yolov7", EXERCISE]
@@ -95,6 +95,8 @@ def measure(row: Row, peers: list[str], args: argparse.Namespace, parent: Connec
     calibrated = functools.cache(lambda: calibrated_by_peaks(graph, x[:1]))
     for peer in [peer for peer in OURS if peer in peers]:
         precision, capability = OURS[peer]
+        if precision == "int8" and not candidates(graph):
+            continue
         os.environ["DARKSERVE_CUDA_ARCH"] = str(capability or "")
         subject = calibrated() if precision == "int8" else graph
         engines[peer] = open_engine(subject, choose_device(args.device), precision if on_gpu else "fp32")

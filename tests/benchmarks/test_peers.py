@@ -112,3 +112,9 @@ def test_a_compilation_that_runs_out_of_time_costs_no_other_figure(cfg, tmp_path
     assert set(row["milliseconds"]) == {"torch", "cudnn", "darkserve"}
     assert 0 < row["differences"]["darkserve"] < 2e-4
     assert "| every-kind, 18x14 | 2 |" in done.stdout
+
+
+def test_a_network_with_no_layer_for_int8_is_timed_without_it():
+    done = peers("conv-relu-pool", "--batch", 1, "--peers", "fp32,int8")
+    assert done.returncode == 0, done.stderr
+    assert "| Network | Batch | fp32 |\n" in done.stdout
