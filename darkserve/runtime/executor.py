@@ -88,15 +88,25 @@ class Executor:
         for request in requests:
             request.on_done = on_done
         try:
-            self.begin(requests, batch_interval)
+            self._run_what_can_start(requests, batch_interval)
             countdown.wait()
-        except BaseException:  # such as Ctrl-C
-            self.cancel(requests)
-            self._hand_over()
+        except BaseException as error:  # such as Ctrl-C
+            self._abandon(requests, error)
             raise
 
     def begin(self, requests: Sequence[Request], batch_interval: float) -> None:
-        """As `run`, but it returns where that would wait. Each request's `on_done` is called before or after."""
+        """As `run`, but it returns where that would wait. Each request's `on_done` is called, even if this raises."""
+        try:
+            self._run_what_can_start(requests, batch_interval)
+        except BaseException as error:
+            self._abandon(requests, error)
+            raise
+
+    def _abandon(self, requests: Sequence[Request], error: BaseException) -> None:
+        self.cancel(requests, error if isinstance(error, Exception) else None)
+        self._hand_over()
+
+    def _run_what_can_start(self, requests: Sequence[Request], batch_interval: float) -> None:
         with self._lock:
             self._scheduler.submit(requests, batch_interval)
         for request in requests:
@@ -107,10 +117,12 @@ class Executor:
                 self._run_batch(batch)
         self._hand_over()
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """Those that are queued end now, with CancelledError. One that is running ends with its batch."""
+    def cancel(self, requests: Sequence[Request], error: Exception | None = None) -> None:
+        """Those that are queued end now, with `error` or CancelledError. One that is running ends with its batch."""
         with self._lock:
             ended = [request for request in requests if self._scheduler.cancel(request)]
+        for request in ended:
+            request.outcome = error or request.outcome
         _report(ended)
 
     def _batch_for_caller(self) -> Batch | None:

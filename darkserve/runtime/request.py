@@ -54,7 +54,13 @@ class Request:
 def follow_up(ended: Sequence[Request]) -> None:
     """Gives each request that has a `follow_up` the result of that, on the thread of its batch."""
     requests = [request for request in ended if request.follow_up and not isinstance(request.outcome, Exception)]
-    for request, result in zip(requests, _built(requests), strict=True):
+    try:
+        results = _built(requests)
+    except Exception as error:
+        for request in requests:
+            request.outcome = error
+        return
+    for request, result in zip(requests, results, strict=True):
         assert request.follow_up
         try:
             request.result = request.follow_up(result)

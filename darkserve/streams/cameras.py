@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from darkserve.errors import ImageError
@@ -13,7 +12,7 @@ from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.runner import Runner, TaskOptions
 from darkserve.streams.live_stream import LiveStream
 from darkserve.streams.pictures import Skipped
-from darkserve.streams.turns import DecodingTurns
+from darkserve.streams.turns import DecodingTurns, FrameSlot
 
 if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.camera import Camera
@@ -26,6 +25,7 @@ _BATCH_INTERVAL_PER_SOURCE = 0.0002
 _LONGEST_BATCH_INTERVAL = 0.01
 _LONGEST_TRACKED_BATCH_INTERVAL = 0.025  # tracking gains from longer runs too
 _POLL_SECONDS = 0.1
+_LAST_FRAME_SECONDS = 5.0  # that a stop waits for a frame under way
 
 
 def batch_interval(runner: Runner, options: TaskOptions, sources: int, tracked: bool = False) -> float:
@@ -47,20 +47,25 @@ def run_cameras(
     credits = [threading.Semaphore() for _ in cameras]  # a camera goes on once its last answer has been taken
     decoding = DecodingTurns()
 
-    def done(index: int, answer: T | Skipped | BaseException) -> None:
-        answers.put((index, answer))
-
     def follow(index: int) -> None:
         camera = cameras[index]
+        slot = FrameSlot()
+
+        def done(answer: T | Skipped | Exception) -> None:
+            slot.release()
+            answers.put((index, answer))
+
         try:
             # A packet first: the credit is nearly always back by then, so the thread is woken once and not twice.
             while camera.wait_for_packets() and credits[index].acquire():
                 frame = decoding.next_frame(camera)
                 if not frame:
                     break
-                streams[index].run(frame, partial(done, index))
+                slot.acquire()
+                streams[index].run(frame, done)
         except BaseException as error:
-            done(index, error)
+            answers.put((index, error))
+        slot.wait_until_free(_LAST_FRAME_SECONDS)
 
     threads = [threading.Thread(target=follow, args=(k,), daemon=True, name="camera") for k in range(len(cameras))]
     try:

@@ -44,13 +44,16 @@ class LiveStream(Generic[T]):
     output_is_quick: bool  # else it runs on the camera's own thread, where it delays no other camera
 
     def run(self, frame: "VideoFrame", done: Done[T]) -> None:
-        """`done` gets the frame's answer or its error, perhaps after this returns. Only then may the next frame run."""
+        """`done` gets the frame's answer or its error once, perhaps after this has returned or raised.
+
+        Only then may the next frame run.
+        """
         picture = Picture(self.input, self.status.source, *frame)
         begun = time.monotonic()
         try:
             request = self.builder.build(frame.pixels)
-        except ImageError as error:
-            done(Skipped(naming(picture.source, error)))
+        except Exception as error:
+            done(Skipped(naming(picture.source, error)) if isinstance(error, ImageError) else error)
             return
         request.follow_up = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
         finish = partial(self._finish, picture, begun, time.monotonic(), done)
@@ -65,8 +68,10 @@ class LiveStream(Generic[T]):
         else:
             ended: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
             request.on_done = ended.put
-            self.begin(request, interval)
-            finish(ended.get())
+            try:
+                self.begin(request, interval)
+            finally:
+                finish(ended.get())
 
     def _finish(self, picture: Picture, begun: float, decoded: float, done: Done[T], ended: list[Request]) -> None:
         self.turn.release()

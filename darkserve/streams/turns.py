@@ -80,9 +80,9 @@ class FrameSlot:
         self._was_quick = time.monotonic() - self._taken_at < QUICK_FRAME_SECONDS
         self._lock.release()
 
-    def wait_until_free(self) -> None:
-        with self._lock:
-            pass
+    def wait_until_free(self, timeout: float = -1) -> None:
+        if self._lock.acquire(timeout=timeout):
+            self._lock.release()
 
     def wait_to_decode(self) -> None:
         """A camera that decodes only after its last frame has run misses every other batch, and so falls behind.

@@ -121,7 +121,7 @@ class CameraHost:
             self._link.send(Report({camera.config.name: camera.state() for camera in cameras}))
 
     def _queue_alerts(self, alerts: list[Alert], snapshot: Snapshot) -> None:
-        """On a camera's thread."""
+        """On a batch's thread or a camera's, so it must not wait."""
         waiting = len(self._alerts)
         if waiting >= MOST_WAITING_ALERTS:
             log.error("%d alerts are lost, since the cameras' coordinator takes none", len(alerts))

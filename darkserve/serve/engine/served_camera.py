@@ -78,6 +78,7 @@ class ServedCamera:
         self._recorder = Recorder(config.record, config.name, context.total) if config.record else None
         self._prepared: _Prepared | None = None
         self._slot = FrameSlot()
+        self._connection = 0  # of the frame that runs. The next may come from a new one meanwhile.
         self._fault: str | None = None  # why the last frame did not run
         gpu = None if config.decode == "cpu" else context.gpu
         if gpu and config.decode == "gpu":
@@ -119,21 +120,30 @@ class ServedCamera:
                 self._recorder.close()
 
     def _try_frame(self, frame: "VideoFrame") -> None:
+        """A fault costs one frame of one camera."""
         self._slot.acquire()
+        self._connection = self._status.connections
         try:
-            self._prepare().stream.run(frame, self._end_frame)
+            stream = self._prepare().stream
         except Exception as error:
             self._end_frame(error)
+            return
+        try:
+            stream.run(frame, self._end_frame)
+        except Exception as error:
+            self._note_outcome(error)
 
     def _end_frame(self, outcome: Skipped | Exception | None) -> None:
-        """A fault costs one frame of one camera."""
+        self._note_outcome(outcome)
+        self._slot.release()
+
+    def _note_outcome(self, outcome: Skipped | Exception | None) -> None:
         if isinstance(outcome, DarkserveError):
             self._note_fault(str(outcome))
         elif isinstance(outcome, Exception):
             self._note_fault(redact(repr(outcome)), bug=outcome)
         else:
             self._note_fault(outcome.why if outcome else None)
-        self._slot.release()
 
     def _note_fault(self, why: str | None, bug: Exception | None = None) -> None:
         if why and why != self._fault and self._status.state != "ended":
@@ -177,7 +187,7 @@ class ServedCamera:
         alerts = []
         overlay = None
         if self.config.layout:
-            alerts = self._zones.update(found, picture.seconds, picture.timestamp, self._status.connections)
+            alerts = self._zones.update(found, picture.seconds, picture.timestamp, self._connection)
             overlay = partial(_draw_zones, self.config, self._zones)
         snapshot = Snapshot(found, answer.rgb, picture.pixel_aspect, overlay)
         self.feed.put(snapshot, time.monotonic())
