@@ -1,6 +1,7 @@
 """A command replaces only its own output; any other file needs --overwrite, and an input is never replaced."""
 
 import importlib
+import io
 import json
 import os
 import signal
@@ -62,7 +63,7 @@ def test_an_image_is_ours_until_someone_saves_it_again(tmp_path, suffix):
     (path := tmp_path / f"a{suffix}").write_bytes(signed_image(Image.fromarray(scene()), suffix, DRAWING))
     assert (is_drawing(path), is_plot(path)) == (True, False)
     Image.open(path).verify()
-    image = Image.open(path)
+    image = Image.open(io.BytesIO(path.read_bytes()))  # a TIFF's tags are read only as they are saved
     image.rotate(180).save(path, exif=image.getexif())  # as photo editors keep the tags
     assert not is_drawing(path)
 
