@@ -151,16 +151,7 @@ class Model:
         if track and not inputs.has_video:
             raise OptionError("track is for videos and streams, and the sources hold none")
         return FrameStream(
-            Pipeline(
-                self._runner,
-                chosen,
-                as_is,
-                fps=fps,
-                track=track,
-                decode=decode,
-                finishes_quickly=True,
-                model=self._local,
-            ),
+            Pipeline(self._runner, chosen, as_is, fps=fps, track=track, decode=decode, model=self._local),
             inputs,
         )
 

@@ -173,7 +173,6 @@ def _run(
             track=video.track,
             decode=video.decode,
             draws=draws,
-            finishes_quickly=not draws,
             side_by_side=True,
             end_video=outputs.end_video,
             statuses=statuses,

@@ -53,8 +53,8 @@ class Pipeline(Generic[R, T]):
     fps: float | None = None  # the most frames to run for each second of a video or camera
     track: bool = False
     decode: Decode = DEFAULT_DECODE
-    draws: bool = False  # `finish` reads the pixels of most images, so they are best decoded on the host at once
-    finishes_quickly: bool = False  # `finish` never waits and reads no pixels, so a batch's thread may call it
+    # `finish` reads most pictures' pixels. So images are decoded on the host at once, and no batch's thread calls it.
+    draws: bool = False
     side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
     end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
     model: LocalModel | None = None  # to share batches with other callers
@@ -143,7 +143,7 @@ class Pipeline(Generic[R, T]):
     def _stream(self, index: int, sources: int) -> Stream[T]:
         """For an input that runs as one of so many `sources`."""
         builder, tracker = self._builder_and_tracker()
-        inference = Inference(self._model, builder, batch_interval(self.runner, self.options, sources, self.track))
+        inference = Inference(self._model, builder, batch_interval(self.runner, self.options, sources))
         return Stream(index, self.statuses[index], inference, tracker, self.finish)
 
     def _live_stream(self, index: int, sources: int, turn: FairSemaphore) -> LiveStream[T]:
@@ -157,7 +157,7 @@ class Pipeline(Generic[R, T]):
             turn=turn,
             tracker=tracker,
             output=self.finish,
-            output_is_quick=self.finishes_quickly,
+            output_is_quick=not self.draws,
         )
 
     def _builder_and_tracker(self) -> tuple[RequestBuilder, Tracker | None]:

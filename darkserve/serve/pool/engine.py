@@ -59,9 +59,7 @@ class _Engine:
         runner = setup.model.open()
         options = setup.options.model_copy(update={"then": setup.second and setup.second.open()})
         logging.disable(logging.NOTSET)
-        self._pipeline = Pipeline(
-            runner, options, self._hold, fps=setup.fps, track=setup.track, decode=setup.decode, finishes_quickly=True
-        )
+        self._pipeline = Pipeline(runner, options, self._hold, fps=setup.fps, track=setup.track, decode=setup.decode)
         self._inputs = setup.inputs
         self._serials = count()
         self._held: dict[int, Callable[[], np.ndarray]] = {}
