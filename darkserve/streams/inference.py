@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from darkserve.engines.engine import Jpeg, Pixels
 from darkserve.errors import DarkserveError, ImageError
-from darkserve.media.decode import naming
 from darkserve.results import Result
 from darkserve.runtime.local import LocalModel
 from darkserve.runtime.request import Request
@@ -63,7 +62,7 @@ class Inference:
         try:
             request = self._builder.build(picture.source if picture.pixels is None else picture.pixels)
         except ImageError as error:
-            return Skipped(naming(picture.source, error))
+            return Skipped.of(picture, error)
         return _Decoded(picture, request, begun, time.monotonic())
 
     def _submit(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
@@ -97,7 +96,7 @@ def answer_of(
 ) -> PictureResult[Any] | Skipped:
     """Of a request that has ended, and whose decoding lasted between those times. It raises an error that is a bug."""
     if isinstance(result, DarkserveError):
-        return Skipped(naming(picture.source, result), live=picture.timestamp is not None)
+        return Skipped.of(picture, result)
     if isinstance(result, Exception):
         raise result
     timing_ms = {

@@ -12,7 +12,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from darkserve.errors import ImageError
-from darkserve.media.decode import naming
 from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.request import Request, results_of
 from darkserve.runtime.request_builder import RequestBuilder
@@ -53,7 +52,7 @@ class LiveStream(Generic[T]):
         try:
             request = self.builder.build(frame.pixels)
         except Exception as error:
-            done(Skipped(naming(picture.source, error)) if isinstance(error, ImageError) else error)
+            done(Skipped.of(picture, error) if isinstance(error, ImageError) else error)
             return
         request.follow_up = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
         finish = partial(self._finish, picture, begun, time.monotonic(), done)

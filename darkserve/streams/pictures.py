@@ -1,12 +1,13 @@
 """What passes through the pipeline."""
 
 from fractions import Fraction
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from darkserve.engines.engine import DevicePixels, Pixels, decoded
-from darkserve.media.decode import decode
+from darkserve.errors import DarkserveError
+from darkserve.media.decode import decode, naming
 from darkserve.results import Result
 
 R = TypeVar("R", bound=Result)
@@ -40,3 +41,7 @@ class PictureResult(NamedTuple, Generic[R]):
 class Skipped(NamedTuple):
     why: str
     live: bool = False  # it is one frame of a stream that goes on
+
+    @classmethod
+    def of(cls, picture: Picture, error: DarkserveError) -> Self:
+        return cls(naming(picture.source, error), live=picture.timestamp is not None)

@@ -22,6 +22,7 @@ from darkserve.media.video import camera as live
 from darkserve.media.video import connection, decoder, http_source, receiver
 from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.executor import Executor
+from darkserve.runtime.request_builder import RequestBuilder
 from darkserve.streams import pipeline
 from tests.cameras.streams import PART, http_server, mjpeg_camera, until, wait_for
 from tests.cli.running import darkserve
@@ -222,6 +223,21 @@ def test_a_frame_stops_waiting_for_a_fuller_batch_before_its_cameras_next(
     with http_server(reply) as url, closing(model.stream(url, track=True)) as frames:
         until(frames, lambda frame: run.call_count > 4)
     assert statistics.median(call.args[2] for call in run.call_args_list) == pytest.approx(longest_wait)
+
+
+def test_a_frame_that_is_refused_ends_no_camera(model, monkeypatch, caplog):
+    build, refusals = RequestBuilder.build, [ImageError("refused")]
+
+    def refuse_once(builder, pixels):
+        with suppress(IndexError):
+            raise refusals.pop()
+        return build(builder, pixels)
+
+    monkeypatch.setattr(RequestBuilder, "build", refuse_once)
+    with mjpeg_camera() as first, mjpeg_camera() as second, closing(model.stream(first, second)) as frames:
+        for url in first, second:
+            until(frames, lambda frame, url=url: frame.source.startswith(url))
+    assert caplog.text.count(": refused") == 1
 
 
 def test_fps_caps_a_stream(model):
