@@ -41,8 +41,8 @@ class Inference:
         self._builder = builder
         self._batch_interval = batch_interval
 
-    def run(self, pictures: Chunk, finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
-        """What `finish` makes of each result, in order. A picture that fails is `Skipped`."""
+    def run(self, pictures: Chunk, output: Callable[[PictureResult], T]) -> list[T | Skipped]:
+        """What `output` makes of each result, in order. A picture that fails is `Skipped`."""
         answers: list[T | Skipped] = []
         waiting: list[_Decoded | Skipped] = []
         held = 0
@@ -52,10 +52,10 @@ class Inference:
             if isinstance(item, _Decoded):
                 held += held_bytes(item.request.pixels)
             if held >= HELD_BYTES:
-                answers += self._submit(waiting, finish)
+                answers += self._submit(waiting, output)
                 waiting = []
                 held = 0
-        return answers + self._submit(waiting, finish)
+        return answers + self._submit(waiting, output)
 
     def _decode(self, picture: Picture) -> _Decoded | Skipped:
         begun = time.monotonic()
@@ -65,10 +65,10 @@ class Inference:
             return Skipped.of(picture, error)
         return _Decoded(picture, request, begun, time.monotonic())
 
-    def _submit(self, items: Sequence[_Decoded | Skipped], finish: Callable[[PictureResult], T]) -> list[T | Skipped]:
+    def _submit(self, items: Sequence[_Decoded | Skipped], output: Callable[[PictureResult], T]) -> list[T | Skipped]:
         requests = [item.request for item in items if isinstance(item, _Decoded)]
         results = iter(self._model.run(requests, self._batch_interval))
-        return [item if isinstance(item, Skipped) else _finished(item, next(results), finish) for item in items]
+        return [item if isinstance(item, Skipped) else _delivered(item, next(results), output) for item in items]
 
 
 def held_bytes(pixels: Pixels) -> int:
@@ -86,9 +86,9 @@ def in_order(pool: ThreadPoolExecutor, work: Callable[[Chunk], T], chunks: Itera
         yield pending.popleft().result()
 
 
-def _finished(item: _Decoded, result: Result | Exception, finish: Callable[[PictureResult[Any]], T]) -> T | Skipped:
+def _delivered(item: _Decoded, result: Result | Exception, output: Callable[[PictureResult[Any]], T]) -> T | Skipped:
     answer = answer_of(item.picture, item.request, result, item.begun, item.ended)
-    return answer if isinstance(answer, Skipped) else finish(answer)
+    return answer if isinstance(answer, Skipped) else output(answer)
 
 
 def answer_of(

@@ -55,14 +55,14 @@ class LiveStream(Generic[T]):
             done(Skipped.of(picture, error) if isinstance(error, ImageError) else error)
             return
         request.follow_up = partial(self.tracker.update, seconds=frame.seconds) if self.tracker else as_is
-        finish = partial(self._finish, picture, begun, time.monotonic(), done)
+        end = partial(self._end, picture, begun, time.monotonic(), done)
         interval = min(self.batch_interval, _LONGEST_WAIT * self.status.frame_interval)
         self.turn.acquire()
         if self.status.state == "ended":  # a stop need not wait for every camera's frame
             self.turn.release()
             done(Skipped(f"{picture.source}: stopped"))
         elif self.output_is_quick:
-            request.on_done = finish
+            request.on_done = end
             self.begin(request, interval)
         else:
             ended: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
@@ -70,9 +70,9 @@ class LiveStream(Generic[T]):
             try:
                 self.begin(request, interval)
             finally:
-                finish(ended.get())
+                end(ended.get())
 
-    def _finish(self, picture: Picture, begun: float, decoded: float, done: Done[T], ended: list[Request]) -> None:
+    def _end(self, picture: Picture, begun: float, decoded: float, done: Done[T], ended: list[Request]) -> None:
         self.turn.release()
         try:
             answer = answer_of(picture, ended[0], results_of(ended)[0], begun, decoded)

@@ -48,15 +48,15 @@ T = TypeVar("T")
 class Pipeline(Generic[R, T]):
     runner: Runner
     options: DetectOptions | ClassifyOptions
-    finish: Callable[[PictureResult[R]], T]  # called from many threads, but in order for the frames of one source
+    output: Callable[[PictureResult[R]], T]  # called from many threads, but in order for the frames of one source
     threads: int = 0  # 0: by the machine
     fps: float | None = None  # the most frames to run for each second of a video or camera
     track: bool = False
     decode: Decode = DEFAULT_DECODE
-    # `finish` reads most pictures' pixels. So images are decoded on the host at once, and no batch's thread calls it.
+    # `output` reads most pictures' pixels. So images are decoded on the host at once, and no batch's thread calls it.
     draws: bool = False
-    side_by_side: bool = False  # video files. What `finish` gives then waits on disk, so it should hold no pixels.
-    end_video: Callable[[int], None] = lambda _: None  # called after the last `finish` of a video file, with its input
+    side_by_side: bool = False  # video files. What `output` gives then waits on disk, so it should hold no pixels.
+    end_video: Callable[[int], None] = lambda _: None  # called after the last `output` of a video file, with its input
     model: LocalModel | None = None  # to share batches with other callers
     statuses: dict[int, SourceStatus] = field(default_factory=dict)  # by input. If there are none, `run` makes them.
 
@@ -103,7 +103,7 @@ class Pipeline(Generic[R, T]):
             for start in range(0, len(indices), size)
         )
         inference = Inference(self._model, self._image_builder)
-        return in_order(self._pool, partial(inference.run, finish=self.finish), chunks, ahead=self.threads + 2)
+        return in_order(self._pool, partial(inference.run, output=self.output), chunks, ahead=self.threads + 2)
 
     def _videos(self, inputs: Inputs, indices: list[int]) -> Iterator[list[T | Skipped]]:
         count = videos_side_by_side(len(indices), bool(self._gpu_decoding)) if self.side_by_side else 1
@@ -121,7 +121,7 @@ class Pipeline(Generic[R, T]):
             for answers in in_order(self._pool, stream.run, chunks, ahead):
                 if stop.is_set():
                     return
-                yield [stream.finish(answer) for answer in answers]
+                yield [stream.deliver(answer) for answer in answers]
         self.end_video(index)
         stream.status.state = "ended"
 
@@ -144,7 +144,7 @@ class Pipeline(Generic[R, T]):
         """For an input that runs as one of so many `sources`."""
         builder, tracker = self._builder_and_tracker()
         inference = Inference(self._model, builder, batch_interval(self.runner, self.options, sources))
-        return Stream(index, self.statuses[index], inference, tracker, self.finish)
+        return Stream(index, self.statuses[index], inference, tracker, self.output)
 
     def _live_stream(self, index: int, sources: int, turn: FairSemaphore) -> LiveStream[T]:
         builder, tracker = self._builder_and_tracker()
@@ -156,7 +156,7 @@ class Pipeline(Generic[R, T]):
             batch_interval=batch_interval(self.runner, self.options, sources, self.track),
             turn=turn,
             tracker=tracker,
-            output=self.finish,
+            output=self.output,
             output_is_quick=not self.draws,
         )
 

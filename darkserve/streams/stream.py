@@ -31,7 +31,7 @@ class Stream(Generic[T]):
         """Several chunks may run at once."""
         return self.inference.run(chunk, as_is)
 
-    def finish(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
+    def deliver(self, answer: PictureResult[Any] | Skipped) -> T | Skipped:
         """Tracks what `run` gave, and gives it to the output. Frames must come in their order."""
         if isinstance(answer, Skipped):
             return answer

@@ -1,4 +1,4 @@
-"""Which thread finishes a camera's frame, and what a fault there costs."""
+"""Which thread gives a camera's frame to its output, and what a fault there costs."""
 
 import gc
 import queue

@@ -91,13 +91,13 @@ class PooledEngine:
         with self._alive():
             channel.send(job)
 
-    def receive(self, channel: Connection, finish: Callable[[PictureResult[Detections]], Any]) -> Report:
-        """The next report, with what `finish` makes of each frame."""
+    def receive(self, channel: Connection, output: Callable[[PictureResult[Detections]], Any]) -> Report:
+        """The next report, with what `output` makes of each frame."""
         with self._alive():
             report = channel.recv()
         if isinstance(report, Exception):
             raise report
-        frames = [each if isinstance(each, Skipped) else finish(self._restored(each)) for each in report.frames]
+        frames = [each if isinstance(each, Skipped) else output(self._restored(each)) for each in report.frames]
         with self._alive(), self._releasing:
             channel.send([self._released.popleft() for _ in range(len(self._released))])
         return report._replace(frames=frames)

@@ -81,13 +81,13 @@ class PooledPipeline(Pipeline[Detections, T]):
         for number, (channel, engine) in enumerate(engines.items()):
             engine.start(channel, Job(indices[number :: len(engines)]))
         while True:
-            finished: list[Any] = []
+            answers: list[Any] = []
             for channel in cast(list[Connection], wait(list(engines))):
-                finished += self._receive(engines[channel], channel).frames
-            yield finished
+                answers += self._receive(engines[channel], channel).frames
+            yield answers
 
     def _receive(self, engine: PooledEngine, channel: Connection) -> Report:
-        report = engine.receive(channel, self.finish)
+        report = engine.receive(channel, self.output)
         for index, status in report.statuses.items():
             vars(self.statuses[index]).update(vars(status))
         for record in report.records:
