@@ -12,7 +12,7 @@ from darkserve.media.video.status import SourceStatus
 from darkserve.runtime.runner import Runner, TaskOptions
 from darkserve.streams.live_stream import LiveStream
 from darkserve.streams.pictures import Skipped
-from darkserve.streams.turns import DecodingTurns
+from darkserve.streams.turns import DecodingTurns, FrameSlot
 
 if TYPE_CHECKING:  # it needs PyAV
     from darkserve.media.video.camera import Camera
@@ -49,10 +49,10 @@ def run_cameras(
 
     def follow(index: int) -> None:
         camera = cameras[index]
-        running = threading.Lock()  # held while a frame runs
+        slot = FrameSlot()
 
         def done(answer: T | Skipped | Exception) -> None:
-            running.release()
+            slot.release()
             answers.put((index, answer))
 
         try:
@@ -61,11 +61,11 @@ def run_cameras(
                 frame = decoding.next_frame(camera)
                 if not frame:
                     break
-                running.acquire()
+                slot.acquire()
                 streams[index].run(frame, done)
         except BaseException as error:
             answers.put((index, error))
-        running.acquire(timeout=_LAST_FRAME_SECONDS)
+        slot.wait_until_free(_LAST_FRAME_SECONDS)
 
     threads = [threading.Thread(target=follow, args=(k,), daemon=True, name="camera") for k in range(len(cameras))]
     try:

@@ -1,6 +1,7 @@
 """How cameras take turns when there is too much to do. Each drops the frames that came while it waited."""
 
 import threading
+import time
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:  # they need PyAV
 
 # Cameras at once. Each waits 4 to 10 ms for a frame, so with 16 a card's decoders stand idle while cameras queue.
 DECODING_ON_GPU = 64
+QUICK_FRAME_SECONDS = 0.07
 
 
 class FairSemaphore:
@@ -60,6 +62,35 @@ class DecodingTurns:
         if frame:
             camera.status.has_given_a_frame = True
         return frame
+
+
+class FrameSlot:
+    """Lets a camera run one frame at a time. Any thread may release it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._taken_at = 0.0
+        self._was_quick = False
+
+    def acquire(self) -> None:
+        self._lock.acquire()
+        self._taken_at = time.monotonic()
+
+    def release(self) -> None:
+        self._was_quick = time.monotonic() - self._taken_at < QUICK_FRAME_SECONDS
+        self._lock.release()
+
+    def wait_until_free(self, timeout: float = -1) -> None:
+        if self._lock.acquire(timeout=timeout):
+            self._lock.release()
+
+    def wait_to_decode(self) -> None:
+        """A camera that decodes only after its last frame has run misses every other batch, and so falls behind.
+
+        Where frames are slow, though, one that is decoded early would grow old while it waited.
+        """
+        if not self._was_quick:
+            self.wait_until_free()
 
 
 def model_turn(runner: Runner) -> FairSemaphore:

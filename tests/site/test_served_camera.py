@@ -47,6 +47,7 @@ def served(model, tmp_path):
 
 
 def test_a_frame_that_runs_after_a_reconnection_keeps_its_own_connection(model, served, monkeypatch):
+    monkeypatch.setattr(turns, "QUICK_FRAME_SECONDS", 1000)
     seen, connections, arriving, leases = [], itertools.count(), Future(), model.local._models
     lease = leases.lease("")
 
@@ -68,7 +69,7 @@ def test_a_frame_that_runs_after_a_reconnection_keeps_its_own_connection(model, 
     monkeypatch.setattr(ZoneMonitor, "update", update)
     with http_server(reply) as url, served(url) as camera:
         wait_for(lambda: "lease" in vars(leases))
-        give_up = time.monotonic() + 3  # long enough for a camera that did not wait to decode the new connection
+        give_up = time.monotonic() + 3  # on a slow machine a second frame may wait too, and none is decoded ahead
         wait_for(lambda: camera._status.connections == 2 or time.monotonic() > give_up)
         arriving.set_result(lease)
         wait_for(lambda: ("blue", 2) in seen)

@@ -29,7 +29,7 @@ from darkserve.streams.pictures import PictureResult, Skipped
 from darkserve.streams.sinks.drawings import Recorder
 from darkserve.streams.snapshot import Snapshot
 from darkserve.streams.tracking import Tracker, with_low_scores
-from darkserve.streams.turns import DecodingTurns
+from darkserve.streams.turns import DecodingTurns, FrameSlot
 from darkserve.streams.zones import ZoneMonitor
 
 if TYPE_CHECKING:  # they need PyAV
@@ -77,7 +77,8 @@ class ServedCamera:
         self._zones = ZoneMonitor(config.name, config.layout, self._earlier.counts)
         self._recorder = Recorder(config.record, config.name, context.total) if config.record else None
         self._prepared: _Prepared | None = None
-        self._running = threading.Lock()  # held while a frame runs, and released by whichever thread ends it
+        self._slot = FrameSlot()
+        self._connection = 0  # of the frame that runs. The next may come from a new one meanwhile.
         self._fault: str | None = None  # why the last frame did not run
         gpu = None if config.decode == "cpu" else context.gpu
         if gpu and config.decode == "gpu":
@@ -107,24 +108,21 @@ class ServedCamera:
     def _follow(self) -> None:
         try:
             while self._camera.wait_for_packets():
-                self._wait_for_last_frame()  # decoding may change the connection that its zones will read
+                self._slot.wait_to_decode()
                 frame = self._context.decoding.next_frame(self._camera)
                 if frame:
                     self._try_frame(frame)
         finally:
-            self._wait_for_last_frame()
+            self._slot.wait_until_free()
             self.feed.newest = None
             self._prepared = None  # it refers back to this camera, whose frames would then wait for the collector
             if self._recorder:
                 self._recorder.close()
 
-    def _wait_for_last_frame(self) -> None:
-        with self._running:
-            pass
-
     def _try_frame(self, frame: "VideoFrame") -> None:
         """A fault costs one frame of one camera."""
-        self._running.acquire()
+        self._slot.acquire()
+        self._connection = self._status.connections
         try:
             stream = self._prepare().stream
         except Exception as error:
@@ -137,7 +135,7 @@ class ServedCamera:
 
     def _end_frame(self, outcome: Skipped | Exception | None) -> None:
         self._note_outcome(outcome)
-        self._running.release()
+        self._slot.release()
 
     def _note_outcome(self, outcome: Skipped | Exception | None) -> None:
         if isinstance(outcome, DarkserveError):
@@ -189,7 +187,7 @@ class ServedCamera:
         alerts = []
         overlay = None
         if self.config.layout:
-            alerts = self._zones.update(found, picture.seconds, picture.timestamp, self._status.connections)
+            alerts = self._zones.update(found, picture.seconds, picture.timestamp, self._connection)
             overlay = partial(_draw_zones, self.config, self._zones)
         snapshot = Snapshot(found, answer.rgb, picture.pixel_aspect, overlay)
         self.feed.put(snapshot, time.monotonic())
