@@ -23,17 +23,15 @@ PATIENCE_SECONDS = 10.0  # for the first frame of any camera
 # A batch costs the host as much as several frames do, so the frames of many sources wait to share one.
 _BATCH_INTERVAL_PER_SOURCE = 0.0002
 _LONGEST_BATCH_INTERVAL = 0.01
-_LONGEST_TRACKED_BATCH_INTERVAL = 0.025  # tracking gains from longer runs too
 _POLL_SECONDS = 0.1
 _LAST_FRAME_SECONDS = 5.0  # that a stop waits for a frame under way
 
 
-def batch_interval(runner: Runner, options: TaskOptions, sources: int, tracked: bool = False) -> float:
+def batch_interval(runner: Runner, options: TaskOptions, sources: int) -> float:
     """How long the frames of one of so many videos or cameras may wait for a fuller batch."""
     if runner.engine.gpu_index is None or getattr(options, "tile", None):  # one frame's tiles may fill a batch
         return 0
-    longest = _LONGEST_TRACKED_BATCH_INTERVAL if tracked else _LONGEST_BATCH_INTERVAL
-    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, longest)
+    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)
 
 
 def run_cameras(

@@ -153,7 +153,7 @@ class Pipeline(Generic[R, T]):
             status=self.statuses[index],
             builder=builder,
             begin=self._model.begin,
-            batch_interval=batch_interval(self.runner, self.options, sources, self.track),
+            batch_interval=batch_interval(self.runner, self.options, sources),
             turn=turn,
             tracker=tracker,
             output=self.output,

@@ -171,7 +171,7 @@ class ServedCamera:
             status=self._status,
             builder=RequestBuilder(runner, with_low_scores(options), second=second),
             begin=partial(models.begin, name),
-            batch_interval=batch_interval(runner, options, self._context.total, tracked=True),
+            batch_interval=batch_interval(runner, options, self._context.total),
             turn=models.turn(runner),
             tracker=tracker,
             output=self._take,
