@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import NoReturn, Protocol
 
+from darkserve.engines.cuda import use_few_queues
 from darkserve.errors import DarkserveError
 from darkserve.serve.cameras.coordinator import Coordinator
 from darkserve.serve.engine.on_disk import ModelOnDisk
@@ -213,6 +214,7 @@ class ServerProcesses:
         # The signals stay blocked: sent to the whole group, they must not end it before the others are done.
         self._close_listeners()
         if index in self._for_cameras:
+            use_few_queues()
             sys.setswitchinterval(CAMERAS_SWITCH_SECONDS)
             _wake_without_preempting()  # or a thread would stop the one that holds the GIL, only to wait for it
         restarted = index in self._has_served or index in self._for_cameras

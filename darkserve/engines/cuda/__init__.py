@@ -1,5 +1,6 @@
 """The engine for NVIDIA GPUs. Launches are described as plain data, so all but running them is tested with no GPU."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,15 @@ from darkserve.engines.cuda.diagnosis import Finding, diagnose, driver_library, 
 from darkserve.engines.engine import Engine, Precision
 from darkserve.graph.graph import Graph
 
-__all__ = ["Finding", "diagnose", "driver_library", "open_engine", "unavailable_reason", "using"]
+__all__ = ["Finding", "diagnose", "driver_library", "open_engine", "unavailable_reason", "use_few_queues", "using"]
+
+
+def use_few_queues() -> None:
+    """For one of the many processes that run cameras, before it first uses a GPU.
+
+    Each of CUDA's eight work queues takes 6 MB of the host's memory, and cameras run as fast with two.
+    """
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")
 
 
 @contextmanager
