@@ -43,6 +43,7 @@ def sending(clip):
 def test_a_camera_that_changes_to_a_size_that_the_card_lacks_and_back(seen, tmp_path, monkeypatch):
     monkeypatch.setattr(receiver, "STALE_SECONDS", 1000)
     monkeypatch.setattr(live, "LONGEST_LAG_SECONDS", 1000)
+    monkeypatch.setattr(lag, "WINDOW_SECONDS", 1000)  # on a busy machine it would lag, and go to the CPU for good
     clips = [write_clip(tmp_path / f"{k}.ts", [pixels] * 9) for k, pixels in enumerate([GROUND, GROUND[:32, :32]])]
     replies, status = (
         [b"HTTP/1.0 200 OK\r\n\r\n" + 2 * b"".join(clip.read_bytes() for clip in clips)],
