@@ -10,6 +10,7 @@ MOST_KEPT = 2 << 20
 LARGEST_ON_HEAP = 32 << 20  # the most that glibc allows
 
 _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+_frees_at_once = False
 
 
 def trim_heap() -> None:
@@ -19,13 +20,23 @@ def trim_heap() -> None:
 
 
 def free_large_blocks_at_once() -> None:
-    """Returns each large block as it is freed, which makes large arrays slower.
+    """Returns each large block as it is freed, until `expect_large_blocks`.
 
     Trimming alone misses the end of each thread's heap, where up to 64 MB stay.
     """
+    global _frees_at_once
     if hasattr(_libc, "mallopt"):
+        _frees_at_once = True
         _libc.mallopt(M_TRIM_THRESHOLD, MOST_KEPT)
         _libc.mallopt(M_MMAP_THRESHOLD, MOST_KEPT)
+
+
+def expect_large_blocks() -> None:
+    """Ends `free_large_blocks_at_once`, under which a 1080p frame on the host takes three quarters longer to decode."""
+    global _frees_at_once
+    if _frees_at_once:
+        _frees_at_once = False
+        keep_freed_blocks()
 
 
 def keep_freed_blocks() -> None:

@@ -28,7 +28,7 @@ from darkserve.media.video.frames import (
 )
 from darkserve.media.video.gpu_decoding import GpuDecoding
 from darkserve.media.video.status import SourceStatus
-from darkserve.system.heap import trim_heap
+from darkserve.system.heap import expect_large_blocks, trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,7 @@ class Decoder:
         crop = self._crop_of(frame, self._in_use)
         if self._gpu and stays_on_device(frame):
             return VideoFrame(device_pixels(frame, crop, turn, threads, self._gpu.device), number, seconds, aspect)
+        expect_large_blocks()
         return VideoFrame(host_pixels(frame, crop, turn, threads), number, seconds, aspect)
 
     def _check_colours(self, frame: av.VideoFrame) -> None:

@@ -31,6 +31,7 @@ from darkserve.streams.snapshot import Snapshot
 from darkserve.streams.tracking import Tracker, with_low_scores
 from darkserve.streams.turns import DecodingTurns, FrameSlot
 from darkserve.streams.zones import ZoneMonitor
+from darkserve.system.heap import expect_large_blocks
 
 if TYPE_CHECKING:  # they need PyAV
     from darkserve.media.video.frames import VideoFrame
@@ -198,6 +199,7 @@ class ServedCamera:
         for stage, milliseconds in answer.timing_ms.items():
             context.metrics.record("stage_seconds", found.model, stage, value=milliseconds / 1000)
         if self._recorder:
+            expect_large_blocks()
             self._recorder.write(picture, lambda: answer.rgb().copy(), found)  # the viewers' pixels stay undrawn
 
 

@@ -110,7 +110,7 @@ class EngineService:
         if self._most_engines > 1:
             self._choose_engine_count()
         on_gpu = self._store.on_gpu or self._slot.cameras_only
-        if self._settings.workers and on_gpu:  # from here on, only a load makes large arrays
+        if self._settings.workers and on_gpu:  # a load and a camera's first frame make large arrays, only once
             free_large_blocks_at_once()
         if self._settings.cameras:
             self._start_cameras()
