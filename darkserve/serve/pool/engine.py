@@ -16,6 +16,8 @@ from typing import NoReturn
 
 import numpy as np
 
+from darkserve.engines.choose import is_gpu
+from darkserve.engines.cuda import use_few_queues
 from darkserve.errors import DarkserveError
 from darkserve.media.video.status import SourceStatus
 from darkserve.results import Detections
@@ -23,6 +25,7 @@ from darkserve.serve.ipc.heartbeat import Heartbeat
 from darkserve.serve.pool.messages import HeldFrame, Job, Report, Setup
 from darkserve.streams.pictures import PictureResult, Skipped
 from darkserve.streams.pipeline import Pipeline
+from darkserve.system.heap import free_large_blocks_at_once
 
 BEAT_SECONDS = 0.5
 _STATUS_SECONDS = 0.05
@@ -56,6 +59,9 @@ class _Engine:
         self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logging.root.handlers = [QueueHandler(self._records)]
         logging.disable(logging.WARNING)  # the parent has opened the same models, and said the same
+        if setup.inputs.streams and is_gpu(setup.model.device):
+            use_few_queues()
+            free_large_blocks_at_once()  # a camera's first frame is decoded on the CPU too
         runner = setup.model.open()
         options = setup.options.model_copy(update={"then": setup.second and setup.second.open()})
         logging.disable(logging.NOTSET)
