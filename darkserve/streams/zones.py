@@ -33,6 +33,7 @@ _LEAST_MARGIN = 0.002  # of the picture
 _BORDER = 1e-4  # a box that the picture cuts off still stands within a zone that reaches the border
 _SAME_PLACE = 0.5  # of a box's width and height, for a new track to continue a lost one
 _SAME_SIZE = 1.5
+_MOST_EARLIER_IDS = 4
 
 Counts = dict[str, dict[str, dict[str, int]]]
 
@@ -43,6 +44,7 @@ class _Object:
     __slots__ = (
         "anchor",
         "confirmed",
+        "earlier_ids",
         "first_seconds",
         "found",
         "frame",
@@ -63,6 +65,7 @@ class _Object:
         self.first_seconds = seconds
         self.was_there = was_there  # when the camera started
         self.confirmed = False  # it is more than a passing false detection
+        self.earlier_ids: list[int] = []  # of its last tracks, which may return
         self.zones: list[ZoneState] = []
         self.lines: list[LineState] = []
         # As it was last seen.
@@ -182,6 +185,7 @@ class ZoneMonitor:
         known = [one for one in self._objects.values() if one.confirmed]
         self._objects = {next(self._spare_keys): one for one in known}
         for one in known:
+            one.earlier_ids = []
             one.lines = []
 
     def _is_settling(self) -> bool:
@@ -190,7 +194,7 @@ class ZoneMonitor:
     def _add(self, track_id: int, found: Detections, row: int, point: Point) -> None:
         x1, y1, x2, y2 = found.boxes[row].tolist()
         size = (abs(x2 - x1) / found.image_size[0], abs(y2 - y1) / found.image_size[1])
-        one = self._take_lost(int(found.class_ids[row]), point, size)
+        one = self._take_lost(track_id, int(found.class_ids[row]), point, size)
         if one is None:
             one = _Object(found, row, point, self._seconds, was_there=not self._break_frame and self._is_settling())
             one.zones = [ZoneState(inside=False) for _ in self._zones]
@@ -201,16 +205,22 @@ class ZoneMonitor:
         self._objects[track_id] = one
         self._examine(one, point, size)
 
-    def _take_lost(self, class_id: int, point: Point, size: Point) -> _Object | None:
-        """The unseen object that a new track continues: one at that place or, after a break, one in the same zones."""
+    def _take_lost(self, track_id: int, class_id: int, point: Point, size: Point) -> _Object | None:
+        """The unseen object that a track continues: its own, one at that place or, after a break, one in its zones."""
         candidates = []
         for key, one in self._objects.items():
             if one.frame == self._frame or not one.confirmed:
                 continue
             in_same_zones = key < 0 and self._is_settling() and self._is_in_same_zones(one, point, size)
-            if (in_same_zones or _is_at(one, point, size)) and one.class_id == class_id:
-                candidates.append((not in_same_zones, math.dist(point, one.point), key))
-        return self._objects.pop(min(candidates)[-1]) if candidates else None
+            is_own = track_id in one.earlier_ids  # a false detection took it meanwhile
+            if is_own or ((in_same_zones or _is_at(one, point, size)) and one.class_id == class_id):
+                candidates.append((not is_own, not in_same_zones, math.dist(point, one.point), key))
+        if not candidates:
+            return None
+        key = min(candidates)[-1]
+        one = self._objects.pop(key)
+        one.earlier_ids = [key, *one.earlier_ids][:_MOST_EARLIER_IDS]
+        return one
 
     def _is_in_same_zones(self, one: _Object, point: Point, size: Point) -> bool:
         distances = [distance_to_polygon(edges, point, _margin_of(size)) for edges in self._zones.values()]

@@ -129,6 +129,18 @@ def test_an_object_that_is_hidden_keeps_its_place_and_one_that_is_gone_leaves():
     assert [(alert.type, alert.detection["track_id"]) for alert in scene.alerts] == [("leave", 2)]
 
 
+def test_a_false_detection_does_not_keep_an_object_whose_own_track_returns():
+    monitor = ZoneMonitor("gate", Layout(zones=YARD, lines={"door": [[0.65, 0], [0.65, 1]]}))
+    sightings = [None] * 60 + [(1, 600)] * 30 + [(2, 605), (3, 600)] + [None] * 15 + [(1, 700)] * 150
+    alerts = []
+    for number, sighting in enumerate(sightings):
+        track_id, x = sighting or (0, 0)
+        boxes = np.float32([[x - 20, 500, x + 20, 600]])
+        frame = replace(found((0,)), boxes=boxes, track_ids=np.array([track_id]), image_size=(1000, 1000))
+        alerts += monitor.update(frame[: bool(sighting)], number / 30, 0)
+    assert [alert.direction or alert.type for alert in alerts] == ["enter", "in"]
+
+
 def test_a_parked_car_may_be_missed_for_longer():
     scene = Scene(YARD, fps=2)
     for _ in range(3):
