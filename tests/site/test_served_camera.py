@@ -18,6 +18,7 @@ from darkserve.streams.cameras_file import CamerasFile
 from darkserve.streams.zones import ZoneMonitor
 from tests.cameras.streams import PART, http_server, mjpeg_camera, wait_for
 from tests.networks import encoded, scene
+from tests.serve.running import until
 
 
 @pytest.fixture
@@ -74,6 +75,25 @@ def test_a_frame_that_runs_after_a_reconnection_keeps_its_own_connection(model, 
         arriving.set_result(lease)
         wait_for(lambda: ("blue", 2) in seen)
     assert set(seen) == {("red", 1), ("blue", 2)}
+
+
+def test_the_next_frame_is_decoded_while_one_waits_for_the_model(model, served, monkeypatch):
+    monkeypatch.setattr(turns, "QUICK_FRAME_SECONDS", 1000)
+    decoded, asked, arriving, leases = [], [], Future(), model.local._models
+    lease, next_frame = leases.lease(""), turns.DecodingTurns.next_frame
+
+    def noted(*arguments):
+        decoded.append(next_frame(*arguments))
+        return decoded[-1]
+
+    monkeypatch.setattr(turns.DecodingTurns, "next_frame", noted)
+    with mjpeg_camera() as url, served(url) as camera:
+        wait_for(lambda: camera.state().frames)
+        leases.lease = lambda name: lease if arriving.done() else asked.append(name) or arriving
+        try:
+            assert until(lambda: asked and len(decoded) == camera.state().frames + 2)
+        finally:
+            arriving.set_result(lease)
 
 
 @pytest.mark.parametrize("step", ["lease", "build"])
