@@ -114,6 +114,7 @@ class ZoneMonitor:
         self._last_time: float | None = None
         self._usual_step = math.inf
         self._connection = 0
+        self._is_starting = True  # no break has come since it first settled
         self._break_frame = 0
         self._break_seconds = 0.0
 
@@ -180,6 +181,7 @@ class ZoneMonitor:
 
     def _start_after_break(self) -> None:
         """The tracker may give an old id to another object now, and nobody saw the paths that were taken."""
+        self._is_starting = self._is_starting and self._is_settling()
         self._break_frame = self._frame
         self._break_seconds = self._seconds
         known = [one for one in self._objects.values() if one.confirmed]
@@ -196,7 +198,7 @@ class ZoneMonitor:
         size = (abs(x2 - x1) / found.image_size[0], abs(y2 - y1) / found.image_size[1])
         one = self._take_lost(track_id, int(found.class_ids[row]), point, size)
         if one is None:
-            one = _Object(found, row, point, self._seconds, was_there=not self._break_frame and self._is_settling())
+            one = _Object(found, row, point, self._seconds, was_there=self._is_starting and self._is_settling())
             one.zones = [ZoneState(inside=False) for _ in self._zones]
         one.found = found
         one.row = row

@@ -180,6 +180,16 @@ def test_a_reconnection_gives_no_false_alert(gap, connections):
     assert scene.monitor.counts()["zones"]["yard"]["inside"] == 1
 
 
+def test_a_reconnection_just_after_the_start_gives_no_alert():
+    scene = Scene(YARD, empty=0)
+    for _ in range(3):
+        scene.stay(0.07, (600, 600))
+        scene.connection += 1
+    scene.stay(5, (600, 600))
+    assert scene.take() == []
+    assert scene.monitor.counts()["zones"]["yard"]["inside"] == 1
+
+
 def test_what_changed_in_a_zone_during_a_break_is_told():
     scene = Scene(YARD)
     scene.connection += 1
