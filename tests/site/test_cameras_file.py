@@ -57,6 +57,12 @@ def test_a_file_gives_its_cameras_and_paths_start_at_its_folder(read, tmp_path):
     assert "cret" not in repr(gate)
 
 
+def test_each_folder_may_come_from_the_environment(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", str(tmp_path / "data"))
+    file = read(SAMPLE.replace("recordings/", "${DATA}/a").replace("snapshots/", "${DATA}/b"))
+    assert (file.cameras["gate"].record, file.alerts.snapshots) == (tmp_path / "data/a", tmp_path / "data/b")
+
+
 @pytest.mark.parametrize("saved", ["\ufeff" + SAMPLE, SAMPLE.replace("\n", "\r\n"), SAMPLE.replace("\n", " \n\t")])
 def test_a_file_as_editors_save_it_restarts_no_camera(read, saved):
     assert read(saved).cameras == read(SAMPLE).cameras
@@ -78,6 +84,8 @@ def test_a_file_as_editors_save_it_restarts_no_camera(read, saved):
         ("url = 'http://192.0.2.6/video.mjpg'", "", 10, "has no url"),
         ('"recordings/"', '"D:\\recordings"', 7, "single quotes"),
         ("[0.5, 1],", "[0.5, 720],", 12, "door"),
+        ('rtsp_transport = "udp"', "lines.step = [[0, 0], [9, 9]]", 16, "lines.step"),
+        ("recordings/", "${UNSET_FOLDER}/a", 7, "UNSET_FOLDER is not set"),
         ('"udp"', '"http"', 16, "auto, tcp or udp"),
         ('"Front door"', "7", 10, "not digits alone"),
         ('"Front door"', '"../up"', 10, "cannot be a camera's name"),
