@@ -27,6 +27,7 @@ class StreamState(NamedTuple):
     frames: int = 0
     dropped: int = 0
     error: str | None = None
+    is_reconnecting: bool = False
     last_frame_at: float | None = None  # time.monotonic(), which all processes share
     counts: dict[str, Any] | None = None
 
@@ -95,6 +96,7 @@ class Feed:
             frames=status.frames,
             dropped=status.dropped,
             error=status.error,
+            is_reconnecting=status.is_reconnecting,
             last_frame_at=self._times[-1] if self._times else None,
         )
 

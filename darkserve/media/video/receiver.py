@@ -150,6 +150,7 @@ class Receiver:
             self._status.state = "live"
             self._status.connections += 1
             self._status.error = None
+            self._status.is_reconnecting = False
             self._pause = FIRST_PAUSE_SECONDS
             was_reported = self._reported is not None
             self._reported = None
@@ -197,6 +198,7 @@ class Receiver:
             self._session = None
             if self._closed.is_set():
                 return
+            self._status.is_reconnecting = self._status.state == "live"
             self._status.state = "connecting"
         self.report(error, "connecting again")
         self._status.refused = isinstance(error, RefusedError)

@@ -17,6 +17,7 @@ class SourceStatus:
     connections: int = 0  # that have given a frame
     error: str | None = None
     refused: bool = False  # a stream's last fault is one that waiting does not mend
+    is_reconnecting: bool = False  # it was live, and the first try to connect again has not failed
     has_given_a_frame: bool = False
     name: str | None = None  # in a cameras file
 

@@ -44,10 +44,10 @@ class Registry:
         return state if engine.runs(name) else state._replace(state="connecting", fps=0.0, error=engine.fault)
 
     def health(self, name: str) -> tuple[bool, str | None]:
-        """Whether it is live, and its own fault. An engine's restart is none, so that it gives no alert."""
+        """Whether it is live, and its own fault. An engine's restart is none, nor is a reconnection's wait."""
         state = self.reported[name]
         if self._engines[self.plan.cameras[name].engine].runs(name):
-            return state.state == "live", state.error
+            return state.state == "live", None if state.is_reconnecting else state.error
         return False, None
 
     async def answer(self, query: Query) -> object:
