@@ -89,7 +89,7 @@ def test_alerts_go_on_in_order_when_the_disk_hangs(service, monkeypatch, caplog)
     service.use(snapshots="shots")
     service.publish([ALERT], b"one")
     service.publish([Alert("camera_up", "gate", 2)])
-    until(lambda: service.note_cameras({}) or service.after())
+    until(lambda: service.publish([]) or service.after())
     assert [alert["type"] for alert in service.after()] == ["cross", "camera_up"]
     assert "too slow for snapshots" in caplog.text
     release.set()

@@ -13,11 +13,22 @@ from darkserve.serve.cameras.file_watch import FileWatch
 from darkserve.serve.cameras.plan import Plan
 from darkserve.serve.cameras.registry import Registry
 from darkserve.serve.errors import NotReadyError
-from darkserve.serve.ipc.camera_messages import Alerts, Assignment, Check, Hello, Lines, Listening, Refused, Report
+from darkserve.serve.ipc.camera_messages import (
+    Alerts,
+    Assignment,
+    Check,
+    Confirmation,
+    Hello,
+    Lines,
+    Listening,
+    Refused,
+    Report,
+)
 from darkserve.serve.ipc.link import Link
 from darkserve.serve.ipc.state import SharedState
 from darkserve.serve.supervisor import Stoppable
 from darkserve.streams.alerts import AlertService
+from darkserve.streams.alerts.outages import Outages
 from darkserve.streams.cameras_file import CameraConfig, CamerasFile
 from darkserve.system.outputs import output_folder
 
@@ -41,6 +52,7 @@ class Coordinator:
         self._watch = FileWatch(self._path)
         self._engines = [EngineLink(slot, self._take) for slot in shared.all_engines]
         self._alerts = AlertService()
+        self._outages = Outages(shared.cameras_down.read() or ())
         self._registry = Registry(self._engines, self._alerts)
         self._workers: dict[asyncio.Task[None], Link] = {}
         self._listeners: set[Link] = set()  # the workers that have readers of /events
@@ -114,6 +126,7 @@ class Coordinator:
             case Alerts(alerts, jpeg, state):
                 self._registry.take_report(engine, {alerts[0].camera: state} if state else {})
                 self._alerts.publish(alerts, jpeg)
+                engine.send(Confirmation())
             case Hello():
                 engine.send(Listening(bool(self._listeners)))
                 self._assign(engine)
@@ -121,9 +134,14 @@ class Coordinator:
     async def _keep_watch(self) -> None:
         while True:
             self._shared.coordinator_heartbeat.beat()
-            self._alerts.note_cameras({name: self._registry.health(name) for name in self._registry.plan.cameras})
+            self._report_outages()
             self._want_engines()
             await asyncio.sleep(POLL_SECONDS)
+
+    def _report_outages(self) -> None:
+        health = {name: self._registry.health(name) for name in self._registry.plan.cameras}
+        self._alerts.publish(self._outages.update(health, time.monotonic(), time.time()))
+        self._shared.cameras_down.write(self._outages.down)
 
     def _want_engines(self) -> None:
         """The supervisor starts and ends the engines that run only cameras, as this says."""

@@ -11,7 +11,17 @@ from darkserve.engines.choose import gpu_index
 from darkserve.serve.engine.camera_models import CameraModels
 from darkserve.serve.engine.served_camera import CameraContext, ServedCamera
 from darkserve.serve.errors import NotReadyError
-from darkserve.serve.ipc.camera_messages import Alerts, Assignment, Check, Hello, Lines, Listening, Query, Report
+from darkserve.serve.ipc.camera_messages import (
+    Alerts,
+    Assignment,
+    Check,
+    Confirmation,
+    Hello,
+    Lines,
+    Listening,
+    Query,
+    Report,
+)
 from darkserve.serve.ipc.link import Link
 from darkserve.serve.ipc.state import EngineSlot
 from darkserve.streams.alerts import Alert
@@ -41,6 +51,7 @@ class CameraHost:
         self._stopping: list[ServedCamera] = []
         self._snapshots = False
         self._alerts: deque[tuple[list[Alert], Snapshot | None]] = deque()
+        self._unconfirmed: deque[tuple[list[Alert], bytes | None]] = deque()  # the link's buffer bounds it
         self._new_alerts = Wakeup()
         self._is_losing = False  # alerts or their snapshots
         self._sending_lines: asyncio.Task[None] | None = None
@@ -64,11 +75,14 @@ class CameraHost:
             for task in tasks:
                 task.cancel()
 
-    def _take(self, message: Assignment | Listening) -> None:
-        if isinstance(message, Listening):
-            self._listen(message.anybody)
-        else:
-            self._follow(message)
+    def _take(self, message: Assignment | Confirmation | Listening) -> None:
+        match message:
+            case Assignment():
+                self._follow(message)
+            case Confirmation():
+                self._unconfirmed.popleft()
+            case Listening(anybody):
+                self._listen(anybody)
 
     async def _answer(self, question: Check | Query) -> object:
         if isinstance(question, Check):
@@ -134,19 +148,25 @@ class CameraHost:
         self._new_alerts.notify()
 
     async def _send_alerts(self) -> None:
+        """First those that the last coordinator did not confirm. One that hung may have read none of them."""
+        for alerts, jpeg in list(self._unconfirmed):
+            await self._send_when_possible(alerts, jpeg)
         while True:
             await self._new_alerts.wait_for(lambda: self._alerts)
             await self._send_oldest_alerts()
 
     async def _send_oldest_alerts(self) -> None:
-        """They stay queued until they are sent, so the next coordinator gets those that this one does not."""
         alerts, snapshot = self._alerts[0]
         jpeg = await snapshot.jpeg(SNAPSHOT_WIDTH) if snapshot else None
+        await self._send_when_possible(alerts, jpeg)
+        self._alerts.popleft()
+        self._unconfirmed.append((alerts, jpeg))
+
+    async def _send_when_possible(self, alerts: list[Alert], jpeg: bytes | None) -> None:
         while not self._link.can_send:
             await asyncio.sleep(REPORT_SECONDS)
         camera = self._cameras.get(alerts[0].camera)
         self._link.send(Alerts(alerts, jpeg, camera.state() if camera else None))
-        self._alerts.popleft()
 
     def _listen(self, anybody: bool) -> None:
         if anybody and not self._sending_lines:

@@ -48,6 +48,10 @@ class Alerts(NamedTuple):
     state: StreamState | None  # of their camera, so that its counts are never behind its alerts
 
 
+class Confirmation(NamedTuple):
+    """The coordinator has taken the oldest `Alerts` that it had not confirmed."""
+
+
 class Listening(NamedTuple):
     """Whether anybody reads /events. Lines are made only then."""
 

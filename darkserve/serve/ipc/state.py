@@ -118,6 +118,7 @@ class SharedState:
         self.coordinator_channel = Channel.create("the coordinator")
         self.coordinator_heartbeat = Heartbeat(settings.deadline)
         self.camera_plan = SharedRecord(PLAN_BYTES if settings.cameras else mmap.PAGESIZE)
+        self.cameras_down = SharedRecord(PLAN_BYTES if settings.cameras else mmap.PAGESIZE)
         self.metrics = {("worker", index): Metrics() for index in range(workers)}
         self.metrics |= {("engine", index): slot.metrics for index, slot in enumerate(self.all_engines)}
         self.metrics["supervisor", 0] = Metrics()

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ import orjson
 
 from darkserve.streams.alerts.alert import Alert
 from darkserve.streams.alerts.delivery import Delivery, Message, Receiver
-from darkserve.streams.alerts.outages import Outages
 from darkserve.streams.alerts.settings import AlertSettings
 from darkserve.streams.alerts.snapshots import SnapshotFolder
 from darkserve.system.terminal import printable
@@ -36,7 +35,7 @@ class _Pending:
 
 
 class AlertService:
-    """Any thread may call it. `publish` and `note_cameras` wait for no disk and no receiver."""
+    """Any thread may call it. `publish` waits for no disk and no receiver."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -45,7 +44,6 @@ class AlertService:
         self._pending: deque[_Pending] = deque()
         self._deliveries: dict[str, Delivery] = {}
         self._folder: SnapshotFolder | None = None
-        self._outages = Outages()
         self._disk_is_slow = False
         self._closed = False
         threading.Thread(target=self._write_snapshots, daemon=True, name="snapshots").start()
@@ -67,7 +65,10 @@ class AlertService:
                     delivery.join()
 
     def publish(self, alerts: Sequence[Alert], jpeg: bytes | None = None) -> None:
-        """`jpeg` is the picture of their frame. It is saved if the settings name a folder."""
+        """`jpeg` is the picture of their frame. It is saved if the settings name a folder.
+
+        Call it every second, even with no alerts, since it also sends on those whose snapshot is overdue.
+        """
         with self._changed:
             numbered = [{"id": self._last_id + k, **alert.to_dict()} for k, alert in enumerate(alerts, 1)]
             self._last_id += len(numbered)
@@ -75,11 +76,6 @@ class AlertService:
                 picture = jpeg if self._folder else None
                 self._pending.append(_Pending(numbered, picture, time.monotonic() + DISK_SECONDS))
             self._release(time.monotonic())
-
-    def note_cameras(self, cameras: Mapping[str, tuple[bool, str | None]]) -> None:
-        """Takes every camera's name, whether it is live, and its fault, about once a second."""
-        with self._changed:
-            self.publish(self._outages.update(cameras, time.monotonic(), time.time()))
 
     def after(self, alert_id: int = 0) -> list[dict[str, Any]]:
         """Of the newest thousand, those with a greater id, oldest first."""
