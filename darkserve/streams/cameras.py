@@ -27,11 +27,13 @@ _POLL_SECONDS = 0.1
 _LAST_FRAME_SECONDS = 5.0  # that a stop waits for a frame under way
 
 
-def batch_interval(runner: Runner, options: TaskOptions, sources: int) -> float:
+def batch_interval(
+    runner: Runner, options: TaskOptions, sources: int, longest: float = _LONGEST_BATCH_INTERVAL
+) -> float:
     """How long the frames of one of so many videos or cameras may wait for a fuller batch."""
     if runner.engine.gpu_index is None or getattr(options, "tile", None):  # one frame's tiles may fill a batch
         return 0
-    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, _LONGEST_BATCH_INTERVAL)
+    return min((sources - 1) * _BATCH_INTERVAL_PER_SOURCE, longest)
 
 
 def run_cameras(

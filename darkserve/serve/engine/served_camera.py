@@ -40,6 +40,8 @@ if TYPE_CHECKING:  # they need PyAV
 log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 45  # with no frame, as when its recording waits for a disk. A silent camera is noticed sooner.
+# A camera decodes ahead meanwhile, so it loses nothing. With 0.01, 128 cameras take up to a quarter more CPU time.
+LONGEST_BATCH_INTERVAL = 0.025
 
 
 @dataclass
@@ -172,7 +174,7 @@ class ServedCamera:
             status=self._status,
             builder=RequestBuilder(runner, with_low_scores(options), second=second),
             begin=partial(models.begin, name),
-            batch_interval=batch_interval(runner, options, self._context.total),
+            batch_interval=batch_interval(runner, options, self._context.total, LONGEST_BATCH_INTERVAL),
             turn=models.turn(runner),
             tracker=tracker,
             output=self._take,
