@@ -23,7 +23,7 @@ from darkserve.options import (
     suggestion,
 )
 from darkserve.streams.alerts import AlertSettings
-from darkserve.streams.layout import Layout
+from darkserve.streams.layout import Layout, ShapeError
 
 MOST_CAMERAS = 1000
 # A name is part of routes, file names and MQTT topics. One of digits alone would read as an id.
@@ -80,12 +80,13 @@ class CamerasFile:
         try:
             yield
         except OptionError as error:
-            raise OptionError(f"{self._toml.path}, line {self._toml.line_of(keys)}: {error}") from None
+            place = (*keys, error.name) if isinstance(error, ShapeError) else keys
+            raise OptionError(f"{self._toml.path}, line {self._toml.line_of(place)}: {error}") from None
 
-    def blaming_key(self, camera: str, key: str, *inner: str) -> AbstractContextManager[None]:
+    def blaming_key(self, camera: str, key: str) -> AbstractContextManager[None]:
         """The same for a camera's key, however it is spelt, or for the camera if it does not set that key."""
         written = [each for each in self._toml.table["cameras"][camera] if _normal(each) == key]
-        return self.blaming("cameras", camera, *written[:1], *inner)
+        return self.blaming("cameras", camera, *written[:1])
 
     def _table(self, key: str) -> dict[str, Any]:
         table = self._toml.table.get(key, {})
@@ -107,8 +108,6 @@ class CamerasFile:
         table = self._camera_table(name)
         values = {}
         for key, value in table.items():
-            if key in Layout.model_fields and isinstance(value, dict):
-                self._check_shapes(name, key, value)
             with self.blaming_key(name, key):
                 values[key] = self._value(key, value)
         with self.blaming_key(name, "tls_ca"):
@@ -129,12 +128,6 @@ class CamerasFile:
             record=values.get("record"),
             layout=layout,
         )
-
-    def _check_shapes(self, camera: str, key: str, shapes: dict[str, Any]) -> None:
-        """One by one, since each may have a line of its own."""
-        for name, points in shapes.items():
-            with self.blaming_key(camera, key, name):
-                Layout.model_validate({key: {name: points}})
 
     def _camera_table(self, name: str) -> dict[str, Any]:
         written = self._toml.table["cameras"][name]

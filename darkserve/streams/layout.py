@@ -1,8 +1,8 @@
 """A camera's zones and lines, as the cameras file gives them."""
 
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
@@ -13,6 +13,16 @@ from darkserve.streams.geometry import Point, crosses_itself, has_area
 MOST_SHAPES = 64  # zones of a camera, and lines
 MOST_CORNERS = 100
 LONGEST_NAME = 64
+
+Shape = TypeVar("Shape")
+
+
+class ShapeError(OptionError):
+    """It names the zone or line at fault, so that its line in the file can be found."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class Layout(BaseModel):
@@ -30,13 +40,13 @@ class Layout(BaseModel):
     @classmethod
     def _parse_zones(cls, table: Any) -> dict[str, tuple[Point, ...]]:
         _check_names("zones", table, "{drive = [[0.1, 0.5], [0.9, 0.5], [0.5, 1]]}")
-        return {name: _parse_zone(f"zones.{name}", corners) for name, corners in table.items()}
+        return _parse_each("zones", table, _parse_zone)
 
     @field_validator("lines", mode="plain")
     @classmethod
     def _parse_lines(cls, table: Any) -> dict[str, tuple[Point, Point]]:
         _check_names("lines", table, "{door = [[0.5, 0], [0.5, 1]]}")
-        return {name: _parse_line(f"lines.{name}", ends) for name, ends in table.items()}
+        return _parse_each("lines", table, _parse_line)
 
 
 def _check_names(key: str, table: Any, example: str) -> None:
@@ -47,6 +57,16 @@ def _check_names(key: str, table: Any, example: str) -> None:
     for name in table:
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= LONGEST_NAME):
             raise OptionError(f"{key} needs names of 1 to {LONGEST_NAME} visible characters, not {reprlib.repr(name)}")
+
+
+def _parse_each(key: str, table: Mapping[str, Any], parse: Callable[[str, Any], Shape]) -> dict[str, Shape]:
+    shapes = {}
+    for name, points in table.items():
+        try:
+            shapes[name] = parse(f"{key}.{name}", points)
+        except OptionError as error:
+            raise ShapeError(str(error), name) from None
+    return shapes
 
 
 def _parse_zone(key: str, value: Any) -> tuple[Point, ...]:
