@@ -40,7 +40,7 @@ if TYPE_CHECKING:  # they need PyAV
 log = logging.getLogger(__name__)
 
 STUCK_SECONDS = 45  # with no frame, as when its recording waits for a disk. A silent camera is noticed sooner.
-# A camera decodes ahead meanwhile, so it loses nothing. With 0.01, 128 cameras take up to a quarter more CPU time.
+# A camera decodes ahead meanwhile, so it loses nothing. With 0.01, 128 cameras took about a quarter more CPU time.
 LONGEST_BATCH_INTERVAL = 0.025
 
 
